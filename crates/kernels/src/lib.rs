@@ -1,0 +1,17 @@
+//! Element types, operators, and the kernels that reduce and copy them on the host.
+//!
+//! A [`Reducer`] folds any number of sources into any number of targets in one pass, with the
+//! widest vector instructions that the processor has.
+
+mod arithmetic;
+mod copy;
+mod element;
+mod isa;
+mod reducer;
+mod tree;
+
+pub use copy::{Stores, copy, prefetch, prefetch_for_write};
+pub use element::{DType, Element, Op};
+pub use half::{bf16, f16};
+pub use isa::Isa;
+pub use reducer::{Reducer, Span};

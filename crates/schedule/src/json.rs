@@ -1,0 +1,129 @@
+//! The schedule file, described in docs/schedules.md.
+
+use std::fmt::Write;
+use std::marker::PhantomData;
+use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer, de};
+
+use crate::{Action, Collective, Error, Kind, Schedule, Slot, Step, Transfer};
+
+const FORMAT: &str = "tutti-schedule";
+const VERSION: u32 = 1;
+
+/// Read before the rest, so that another format or a later version is named as such.
+#[derive(Deserialize)]
+#[serde(expecting = "a JSON object")]
+struct Preamble {
+    format: String,
+    version: u32,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(rename = "format")]
+    _format: de::IgnoredAny,
+    #[serde(rename = "version")]
+    _version: de::IgnoredAny,
+    name: Option<String>,
+    #[serde(deserialize_with = "parsed")]
+    collective: Kind,
+    ranks: usize,
+    #[serde(default)]
+    root: usize,
+    chunks: usize,
+    #[serde(default)]
+    scratch: usize,
+    steps: Vec<FileStep>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a step, with its transfers")]
+struct FileStep {
+    transfers: Vec<FileTransfer>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a transfer")]
+struct FileTransfer {
+    #[serde(deserialize_with = "parsed")]
+    action: Action,
+    from: u32,
+    #[serde(deserialize_with = "parsed")]
+    src: Slot,
+    to: u32,
+    #[serde(deserialize_with = "parsed")]
+    dst: Slot,
+}
+
+fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(deserializer: D) -> Result<T, D::Error> {
+    struct Text<T>(PhantomData<T>);
+
+    impl<T: FromStr<Err = String>> de::Visitor<'_> for Text<T> {
+        type Value = T;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+            f.write_str("a string")
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+            text.parse().map_err(E::custom)
+        }
+    }
+    deserializer.deserialize_str(Text(PhantomData))
+}
+
+impl Schedule {
+    /// Reads a schedule file. The schedule is not yet verified.
+    pub fn from_json(text: &str) -> Result<Self, Error> {
+        let malformed = |error: serde_json::Error| Error::Format(error.to_string());
+        let Preamble { format, version } = serde_json::from_str(text).map_err(malformed)?;
+        if !format.eq_ignore_ascii_case(FORMAT) {
+            return Err(Error::Format(format!("its format is {format:?}, not {FORMAT:?}")));
+        }
+        if version != VERSION {
+            return Err(Error::Invalid(format!(
+                "the schedule file has version {version}, and this release of Tutti reads version {VERSION}"
+            )));
+        }
+        let file: File = serde_json::from_str(text).map_err(malformed)?;
+        let transfer = |FileTransfer { action, from, src, to, dst }| Transfer { action, from, src, to, dst };
+        let step = |step: FileStep| Step { transfers: step.transfers.into_iter().map(transfer).collect() };
+        Ok(Self {
+            name: file.name.unwrap_or_else(|| "custom".into()),
+            collective: Collective::rooted(file.collective, file.ranks, file.root)?,
+            chunks: file.chunks,
+            scratch: file.scratch,
+            steps: file.steps.into_iter().map(step).collect(),
+        })
+    }
+
+    /// Writes the schedule file, one transfer a line so that it can be read, edited and compared.
+    pub fn to_json(&self) -> String {
+        let mut text = String::new();
+        self.write_json(&mut text).expect("writing to a string cannot fail");
+        text
+    }
+
+    fn write_json(&self, out: &mut String) -> std::fmt::Result {
+        let Self { name, collective, chunks, scratch, steps } = self;
+        let comma = |index| if index == 0 { "" } else { "," };
+        writeln!(out, "{{\n  \"format\": \"{FORMAT}\",\n  \"version\": {VERSION},")?;
+        writeln!(out, "  \"name\": {},", serde_json::Value::from(name.as_str()))?;
+        writeln!(out, "  \"collective\": \"{}\",\n  \"ranks\": {},", collective.kind(), collective.ranks())?;
+        if collective.kind().is_rooted() {
+            writeln!(out, "  \"root\": {},", collective.root())?;
+        }
+        write!(out, "  \"chunks\": {chunks},\n  \"scratch\": {scratch},\n  \"steps\": [")?;
+        for (index, step) in steps.iter().enumerate() {
+            write!(out, "{}\n    {{\"transfers\": [", comma(index))?;
+            for (index, Transfer { action, from, src, to, dst }) in step.transfers.iter().enumerate() {
+                write!(out, "{}\n      {{\"action\": \"{action}\", ", comma(index))?;
+                write!(out, r#""from": {from}, "src": "{src}", "to": {to}, "dst": "{dst}"}}"#)?;
+            }
+            write!(out, "\n    ]}}")?;
+        }
+        writeln!(out, "\n  ]\n}}")
+    }
+}

@@ -1,0 +1,297 @@
+//! From the graph of values to one rank's tasks. Every rank makes the same decisions about every
+//! value, which is how a reader knows where a writer puts it.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use super::{Access, Area, Fold, Milestone, Place, Plan, Task};
+use crate::Verified;
+use crate::flow::{Flow, Value, ValueId};
+
+/// The mark of a rank that has copied to its stage the inputs that are read from there.
+const INPUTS_STAGED: u32 = 1;
+
+fn mark_after(step: u32) -> u32 {
+    step + 2
+}
+
+/// What lowering decides about one value.
+#[derive(Default, Clone)]
+struct Fate {
+    /// The values made from it that some output needs.
+    readers: u32,
+    /// Whether it is a sum to which more is added.
+    partial: bool,
+    /// Whether the rank that holds its operand writes it.
+    pushed: bool,
+    /// For an input of an in-place call, the result that takes its memory.
+    replaced_by: Option<ValueId>,
+    stage_slot: Option<u32>,
+}
+
+struct Lowering<'a> {
+    flow: &'a Flow,
+    access: Access,
+    fates: Vec<Fate>,
+    /// For each rank, the mark from which its buffers and staged inputs may be used.
+    ready_marks: Vec<u32>,
+    stage_slots: Vec<u32>,
+}
+
+/// One rank's work in one step.
+#[derive(Default)]
+struct Round {
+    /// Copies within the rank, which are done first because they need no peer.
+    own_copies: Vec<Fold>,
+    folds: Vec<Fold>,
+    waits: BTreeMap<u32, u32>,
+}
+
+impl Plan {
+    /// The plan of `rank`. All ranks must pass the same `access` and `in_place`; a plan that is
+    /// made for in-place calls serves out-of-place ones too.
+    pub fn lower(schedule: &Verified, rank: usize, access: Access, in_place: bool) -> Self {
+        let lowering = Lowering::new(schedule, access, in_place);
+        Self {
+            collective: schedule.collective,
+            chunks: schedule.chunks,
+            stage_slots: lowering.stage_slots.iter().copied().max().unwrap_or(0) as usize,
+            stages_partials: lowering.fates.iter().any(|fate| fate.partial),
+            tasks: lowering.tasks(rank as u32),
+        }
+    }
+}
+
+impl<'a> Lowering<'a> {
+    fn new(schedule: &'a Verified, access: Access, in_place: bool) -> Self {
+        let ranks = schedule.collective.ranks();
+        let mut lowering = Self {
+            flow: &schedule.flow,
+            access,
+            fates: vec![Fate::default(); schedule.flow.values.len()],
+            ready_marks: vec![0; ranks],
+            stage_slots: vec![0; ranks],
+        };
+        lowering.count_readers();
+        if in_place {
+            lowering.find_replaced_inputs(schedule);
+        }
+        lowering.choose_pushes();
+        lowering.assign_stage_slots();
+        lowering
+    }
+
+    fn value(&self, id: ValueId) -> &'a Value {
+        &self.flow.values[id as usize]
+    }
+
+    fn fate(&self, id: ValueId) -> &Fate {
+        &self.fates[id as usize]
+    }
+
+    fn ids(&self) -> std::ops::Range<ValueId> {
+        0..self.flow.values.len() as ValueId
+    }
+
+    fn operands(&self, id: ValueId) -> &'a [ValueId] {
+        self.flow.operands(self.value(id))
+    }
+
+    fn is_needed(&self, id: ValueId) -> bool {
+        self.fate(id).readers > 0 || self.value(id).output_block.is_some()
+    }
+
+    fn count_readers(&mut self) {
+        for id in self.ids().rev() {
+            if self.is_needed(id) {
+                let adds_more = self.operands(id).len() > 1 || self.fate(id).partial;
+                for &operand in self.operands(id) {
+                    let is_sum = self.value(operand).contributions > 1;
+                    let fate = &mut self.fates[operand as usize];
+                    fate.readers += 1;
+                    fate.partial |= adds_more && is_sum;
+                }
+            }
+        }
+    }
+
+    fn find_replaced_inputs(&mut self, schedule: &Verified) {
+        let results: FxHashMap<_, _> = (self.ids().zip(&self.flow.values))
+            .filter_map(|(id, value)| Some(((value.rank, value.output_block?, value.piece.chunk), id)))
+            .collect();
+        for (id, value) in self.ids().zip(&self.flow.values) {
+            let alias = value.input_block.and_then(|block| schedule.collective.alias(value.rank as usize, block as usize));
+            let result = alias.map(|block| results[&(value.rank, block as u32, value.piece.chunk)]);
+            self.fates[id as usize].replaced_by = result.filter(|&result| result != id);
+        }
+    }
+
+    /// A copy that ends in an output can be one more target of the fold that makes its operand.
+    /// Pushes do not chain, so data still takes the route that the schedule gives it.
+    fn choose_pushes(&mut self) {
+        for id in self.ids() {
+            let (value, &[operand]) = (self.value(id), self.operands(id)) else { continue };
+            let allowed = self.access == Access::WriteFirst || self.access == Access::ReadWrite && value.step > 0;
+            self.fates[id as usize].pushed =
+                allowed && value.output_block.is_some() && !self.fate(id).partial && !self.fate(operand).pushed;
+        }
+    }
+
+    /// The rank that makes a value, and the step in which it does.
+    fn maker(&self, id: ValueId) -> (u32, u32) {
+        let value = self.value(if self.fate(id).pushed { self.operands(id)[0] } else { id });
+        (value.rank, value.step)
+    }
+
+    /// Where `reader` finds its operand `id` in a caller's buffer, if it may read it there.
+    fn buffer_place(&self, id: ValueId, reader: ValueId) -> Option<Place> {
+        let (value, fate) = (self.value(id), self.fate(id));
+        let local = self.maker(reader).0 == value.rank;
+        let place = |area, index| Place { rank: value.rank, area, index, partial: false };
+        if let Some(block) = value.input_block {
+            // A result that is made from an input by way of its only reader comes after that reader.
+            let intact = fate.replaced_by.is_none_or(|result| {
+                result == reader || fate.readers == 1 && self.value(result).piece == value.piece
+            });
+            return (intact && (local || self.access != Access::Staged)).then(|| place(Area::Input, block));
+        }
+        let reachable = local || !matches!(self.access, Access::Staged | Access::ReadInputs);
+        value.output_block.filter(|_| reachable && !fate.partial).map(|block| place(Area::Output, block))
+    }
+
+    fn stage_place(&self, id: ValueId) -> Option<Place> {
+        let fate = self.fate(id);
+        let (rank, partial) = (self.value(id).rank, fate.partial);
+        fate.stage_slot.map(|index| Place { rank, area: Area::Stage, index, partial })
+    }
+
+    fn output_place(&self, id: ValueId) -> Option<Place> {
+        let value = self.value(id);
+        value.output_block.map(|index| Place { rank: value.rank, area: Area::Output, index, partial: false })
+    }
+
+    fn assign_stage_slots(&mut self) {
+        for reader in self.ids() {
+            for &id in self.operands(reader) {
+                let value = self.value(id);
+                let fused = self.fate(reader).pushed && value.input_block.is_none();
+                let unplaced = self.fate(id).stage_slot.is_none() && self.buffer_place(id, reader).is_none();
+                if self.is_needed(reader) && !fused && unplaced {
+                    let rank = value.rank as usize;
+                    self.fates[id as usize].stage_slot = Some(self.stage_slots[rank]);
+                    self.stage_slots[rank] += 1;
+                    if value.input_block.is_some() {
+                        self.ready_marks[rank] = INPUTS_STAGED;
+                    }
+                }
+            }
+        }
+    }
+
+    fn source(&self, id: ValueId, reader: ValueId) -> Place {
+        self.buffer_place(id, reader).or(self.stage_place(id)).expect("a value that is read has a place")
+    }
+
+    fn ready(&self, rank: u32) -> Milestone {
+        Milestone { rank, mark: self.ready_marks[rank as usize] }
+    }
+
+    fn available(&self, id: ValueId) -> Milestone {
+        if self.value(id).input_block.is_some() {
+            return self.ready(self.value(id).rank);
+        }
+        let (rank, step) = self.maker(id);
+        Milestone { rank, mark: mark_after(step) }
+    }
+
+    /// Calls `visit` with every fold of every rank that writes an output or a computed value:
+    /// the value that it makes, the fold, and what it waits for.
+    fn for_each_fold(&self, mut visit: impl FnMut(&Value, Fold, &[Milestone])) {
+        let mut pushes = FxHashMap::<ValueId, Vec<ValueId>>::default();
+        for id in self.ids().filter(|&id| self.fate(id).pushed) {
+            pushes.entry(self.operands(id)[0]).or_default().push(id);
+        }
+        let mut waits = Vec::new();
+        for id in self.ids().filter(|&id| self.is_needed(id)) {
+            let value = self.value(id);
+            let pushed_to = pushes.get(&id).map_or(&[][..], Vec::as_slice);
+            waits.clear();
+            let mut targets: Vec<_> = self.output_place(id).into_iter().collect();
+            let sources = if self.fate(id).pushed {
+                continue;
+            } else if let Some(index) = value.input_block {
+                let own = Place { rank: value.rank, area: Area::Input, index, partial: false };
+                vec![pushed_to.first().map_or(own, |&reader| self.source(id, reader))]
+            } else {
+                targets.extend(self.stage_place(id));
+                waits.extend(self.operands(id).iter().map(|&operand| self.available(operand)));
+                self.operands(id).iter().map(|&operand| self.source(operand, id)).collect()
+            };
+            targets.extend(pushed_to.iter().filter_map(|&copy| self.output_place(copy)));
+            waits.extend(pushed_to.iter().map(|&copy| self.ready(self.value(copy).rank)));
+            if !targets.is_empty() {
+                visit(value, Fold { piece: value.piece, sources, targets, contributions: value.contributions }, &waits);
+            }
+        }
+    }
+
+    fn tasks(&self, me: u32) -> Vec<Task> {
+        let mut rounds = BTreeMap::<u32, Round>::new();
+        let mut awaited_marks = std::collections::BTreeSet::new();
+        // Peers that use this rank's buffers, and the mark at which they have finished with them.
+        let mut visitors = BTreeMap::new();
+        let raise = |marks: &mut BTreeMap<u32, u32>, Milestone { rank, mark }| {
+            let highest = marks.entry(rank).or_insert(mark);
+            *highest = mark.max(*highest);
+        };
+
+        self.for_each_fold(|value, fold, waits| {
+            let done = Milestone { rank: value.rank, mark: mark_after(value.step) };
+            let mut hosts = (fold.sources.iter().chain(&fold.targets))
+                .filter(|place| place.area != Area::Stage && place.rank != value.rank);
+            if value.rank != me {
+                awaited_marks.extend(waits.iter().filter(|wait| wait.rank == me).map(|wait| wait.mark));
+                if hosts.any(|place| place.rank == me) {
+                    raise(&mut visitors, done);
+                }
+                return;
+            }
+            if hosts.next().is_some() {
+                awaited_marks.insert(done.mark);
+            }
+            let round = rounds.entry(value.step).or_default();
+            waits.iter().filter(|wait| wait.rank != me).for_each(|&wait| raise(&mut round.waits, wait));
+            if waits.is_empty() { &mut round.own_copies } else { &mut round.folds }.push(fold);
+        });
+
+        let mut tasks: Vec<_> = self.stage_inputs(me).map(Task::Fold).collect();
+        tasks.push(Task::Signal(self.ready(me).mark));
+        let wait = |marks: BTreeMap<u32, u32>| {
+            let milestones: Vec<_> = marks.into_iter().map(|(rank, mark)| Milestone { rank, mark }).collect();
+            (!milestones.is_empty()).then_some(Task::Wait(milestones))
+        };
+        for (step, mut round) in rounds {
+            // Each rank starts with its next neighbour, so that no memory is everybody's first stop.
+            let peer = |fold: &Fold| if fold.sources[0].rank != me { fold.sources[0].rank } else { fold.targets[0].rank };
+            round.folds.sort_by_key(|fold| peer(fold).wrapping_sub(me));
+            tasks.extend(round.own_copies.into_iter().map(Task::Fold));
+            tasks.extend(wait(round.waits));
+            tasks.extend(round.folds.into_iter().map(Task::Fold));
+            if awaited_marks.contains(&mark_after(step)) {
+                tasks.push(Task::Signal(mark_after(step)));
+            }
+        }
+        tasks.extend(wait(visitors));
+        tasks
+    }
+
+    fn stage_inputs(&self, me: u32) -> impl Iterator<Item = Fold> {
+        self.ids().filter(move |&id| self.value(id).rank == me).filter_map(move |id| {
+            let value = self.value(id);
+            let source = Place { rank: me, area: Area::Input, index: value.input_block?, partial: false };
+            let targets = vec![self.stage_place(id)?];
+            Some(Fold { piece: value.piece, sources: vec![source], targets, contributions: 1 })
+        })
+    }
+}
