@@ -54,6 +54,22 @@ impl Counts<'_> {
             self.before(collective, rank, Area::Output, collective.output_blocks(rank)),
         )
     }
+
+    /// Where a rank's input and output lie in the one buffer of an in-place call: the smaller is
+    /// the rank's own block of the larger.
+    #[inline]
+    pub fn in_place_ranges(self, collective: Collective, rank: usize) -> [Range<usize>; 2] {
+        let (input, output) = self.buffer_lengths(collective, rank);
+        let own_block = |area, len: usize| {
+            let start = self.before(collective, rank, area, rank);
+            start..start.saturating_add(len)
+        };
+        match (collective.input_blocks(rank), collective.output_blocks(rank)) {
+            (1, 2..) => [own_block(Area::Output, input), 0..output],
+            (2.., 1) => [0..input, own_block(Area::Input, output)],
+            _ => [0..input, 0..output],
+        }
+    }
 }
 
 /// The sizes that an executor works with, in bytes. They must be the same on all ranks.

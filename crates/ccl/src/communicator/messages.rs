@@ -1,0 +1,59 @@
+//! Tagged messages between two ranks.
+
+use super::{Communicator, Request};
+use crate::shm::{Direction, Message};
+use crate::{Element, Result};
+
+fn message<T: Element>(direction: Direction, buffer: *mut [T], peer: usize, tag: u32) -> Message {
+    Message { direction, peer, tag, dtype: T::DTYPE, buffer: buffer.cast(), bytes: buffer.len() * size_of::<T>() }
+}
+
+fn outgoing<T: Element>(data: &[T], to: usize, tag: u32) -> Message {
+    message(Direction::Out, std::ptr::from_ref(data).cast_mut(), to, tag)
+}
+
+/// # Messages
+///
+/// Messages from one rank with one tag arrive in the order of sending. They are independent of
+/// collective calls.
+impl Communicator {
+    /// Sends `data` to rank `to`, and returns when `data` may be changed again.
+    ///
+    /// A large send waits for its receive, but never in a deadlock: if ranks wait for each other in
+    /// a cycle, as when all of a ring send before they receive, the receiver keeps the message in
+    /// its own memory. [`sendrecv`](Self::sendrecv) does without that copy.
+    pub fn send<T: Element>(&self, data: &[T], to: usize, tag: u32) -> Result<()> {
+        // SAFETY: `data` is borrowed for the call, and a send only reads it.
+        unsafe { self.mailbox.transfer([outgoing(data, to, tag)]) }.map(drop)
+    }
+
+    /// Receives the next message from rank `from` with this tag, and returns its number of elements.
+    /// A message of another type, or a longer one than `buffer`, is an error.
+    pub fn recv<T: Element>(&self, buffer: &mut [T], from: usize, tag: u32) -> Result<usize> {
+        // SAFETY: `buffer` is borrowed for the call.
+        let [bytes] = unsafe { self.mailbox.transfer([message(Direction::In, buffer, from, tag)]) }?;
+        Ok(bytes / size_of::<T>())
+    }
+
+    /// A [`send`](Self::send) and a [`recv`](Self::recv) at the same time.
+    pub fn sendrecv<T: Element>(&self, data: &[T], to: usize, buffer: &mut [T], from: usize, tag: u32) -> Result<usize> {
+        let both = [outgoing(data, to, tag), message(Direction::In, buffer, from, tag)];
+        // SAFETY: both are borrowed for the call, and a send only reads its buffer.
+        let [_, bytes] = unsafe { self.mailbox.transfer(both) }?;
+        Ok(bytes / size_of::<T>())
+    }
+
+    /// Starts a [`send`](Self::send) that goes on in the background. The request gives `data` back.
+    pub fn isend<T: Element, B: AsRef<[T]> + Send + 'static>(&self, data: B, to: usize, tag: u32) -> Request<B> {
+        // SAFETY: the message's buffer is a borrow of the value that the request owns.
+        unsafe { Request::message(&self.mailbox, data, |data| outgoing((*data).as_ref(), to, tag), |data, _| data) }
+    }
+
+    /// Starts a [`recv`](Self::recv) that goes on in the background. The request gives `buffer`
+    /// back, with the number of elements received.
+    pub fn irecv<T: Element, B: AsMut<[T]> + Send + 'static>(&self, buffer: B, from: usize, tag: u32) -> Request<(B, usize)> {
+        let describe = |buffer: &mut B| message(Direction::In, buffer.as_mut(), from, tag);
+        // SAFETY: the message's buffer is a borrow of the value that the request owns.
+        unsafe { Request::message(&self.mailbox, buffer, describe, |buffer, bytes| (buffer, bytes / size_of::<T>())) }
+    }
+}

@@ -1,0 +1,304 @@
+//! The public face of a rank: making, dividing and steering communicators.
+
+mod background;
+mod collectives;
+mod messages;
+mod request;
+mod uneven;
+
+pub use request::Request;
+
+use std::cell::{OnceCell, RefCell};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+
+use tutti_schedule::plan::Counts;
+use tutti_schedule::{Algorithm, Kind, Verified};
+
+use crate::call::{Call, Form};
+use crate::engine::Engine;
+use crate::executor::Buffers;
+use crate::select::{Route, Source};
+use crate::shm::{Abilities, Extent, Group, Layout, Mailbox};
+use crate::{DType, Element, Error, Placement, Result, Settings, SharedBuffer, start};
+use background::Background;
+
+/// One rank's handle on a group of ranks.
+///
+/// All ranks must make the same collective calls in the same order; if they do not, they get an
+/// [`Error::Mismatch`]. A communicator can move to another thread, but not be shared, which keeps
+/// that order well defined. For calls from several threads, [`split`](Self::split) off one each.
+///
+/// A plain name such as [`allreduce`](Self::allreduce) works in place, and its twin such as
+/// [`allreduce_into`](Self::allreduce_into) leaves the input alone. Ranks may mix the two.
+pub struct Communicator {
+    mailbox: Arc<Mailbox>,
+    /// Away while non-blocking calls are under way.
+    engine: RefCell<Option<Box<Engine>>>,
+    background: OnceCell<Arc<Background>>,
+    /// Room for the counts of an `alltoallv`.
+    count_table: RefCell<Vec<usize>>,
+    /// False for the stand-in that a non-blocking call is given.
+    owns_rank: bool,
+}
+
+/// Fails a communicator from any thread, which ends the waits of all its ranks.
+#[derive(Clone)]
+pub struct AbortHandle(Weak<Mailbox>);
+
+impl AbortHandle {
+    /// Makes calls on every rank return [`Error::Aborted`] with this reason.
+    pub fn abort(&self, reason: &str) {
+        if let Some(mailbox) = self.0.upgrade() {
+            mailbox.group.fail(Error::Aborted { rank: mailbox.group.rank, reason: reason.into() });
+        }
+    }
+}
+
+/// # Starting
+impl Communicator {
+    /// Joins the job that `tutti run`, `mpirun`, `srun` or `torchrun` started, with the settings
+    /// in the environment. Without a launcher, the job has one rank.
+    ///
+    /// Each call makes a new communicator, so ranks can start afresh after a failure.
+    pub fn world() -> Result<Self> {
+        static CALLS: AtomicUsize = AtomicUsize::new(0);
+        let mut placement = Placement::from_env()?.unwrap_or_else(|| Placement::new(0, 1, ""));
+        placement.job += &format!(" {}", CALLS.fetch_add(1, Ordering::Relaxed));
+        Self::join(&placement, &Settings::from_env()?)
+    }
+
+    /// Joins a job of processes on this host, and returns when all have.
+    pub fn join(placement: &Placement, settings: &Settings) -> Result<Self> {
+        start::process(placement, settings)
+    }
+
+    /// Makes a job whose ranks are threads: one communicator for each, in rank order.
+    pub fn threads(size: usize, settings: &Settings) -> Result<Vec<Self>> {
+        start::threads(size, settings)
+    }
+
+    /// Runs `rank` on `size` threads, with the settings in the environment, and returns what each
+    /// returned or the first error. A rank's panic is passed on once all have ended.
+    pub fn run_threads<R: Send>(size: usize, rank: impl Fn(&Self) -> Result<R> + Sync) -> Result<Vec<R>> {
+        let rank = |comm: Self| rank(&comm).map_err(|error| comm.group().fail(error));
+        std::thread::scope(|scope| {
+            let start = |comm| std::thread::Builder::new().spawn_scoped(scope, move || rank(comm));
+            let threads: Vec<_> = Self::threads(size, &Settings::from_env()?)?.into_iter().map(start).collect();
+            let outcomes: Vec<_> = (threads.into_iter())
+                .map(|thread| {
+                    let outcome = thread.map_err(Error::system("start a thread"))?.join();
+                    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                })
+                .collect();
+            outcomes.into_iter().collect()
+        })
+    }
+
+    /// Divides the ranks into groups, one for each `color`. Ranks are numbered in the order of
+    /// their `key`, then of their old rank. A group fails or survives on its own.
+    ///
+    /// ```
+    /// # use tutti_ccl::{Communicator, Op};
+    /// # Communicator::run_threads(6, |comm| {
+    /// let row = comm.split(comm.rank() / 3, comm.rank())?;
+    /// assert_eq!((row.rank(), row.size()), (comm.rank() % 3, 3));
+    /// # Ok(()) }).unwrap();
+    /// ```
+    pub fn split(&self, color: usize, key: usize) -> Result<Self> {
+        let wishes = self.exchange(Form::Split, [color as u64, key as u64])?;
+        let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| wishes[rank][0] == color as u64).collect();
+        ranks.sort_by_key(|&rank| wishes[rank][1]);
+        let rank = ranks.iter().position(|&rank| rank == self.rank()).expect("a rank has its own color");
+
+        let group = self.group();
+        let reserved = if rank == 0 { group.memory().reserve(Layout::bytes(ranks.len())) } else { Ok(Extent::default()) };
+        let reserved = reserved.map_err(|error| group.fail(error))?;
+        let [offset, len] = self.exchange(Form::Split, [reserved.offset, reserved.len as u64])?[ranks[0]];
+        let subgroup = group.subgroup(Extent { offset, len: len as usize }, rank, &ranks).map_err(|error| group.fail(error))?;
+        // Otherwise a rank that could not join would leave the others waiting in the new group.
+        self.exchange(Form::Split, [0])?;
+        Ok(Self::new(subgroup))
+    }
+}
+
+/// # Asking and steering
+impl Communicator {
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.group().rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.group().size()
+    }
+
+    /// The settings in force.
+    pub fn settings(&self) -> &Settings {
+        &self.group().settings
+    }
+
+    /// Whether all ranks are threads of this process.
+    pub fn is_one_process(&self) -> bool {
+        self.group().one_process
+    }
+
+    /// Whether the ranks can, and may, read each other's ordinary memory in place.
+    pub fn has_single_copy(&self) -> bool {
+        self.group().abilities().single_copy
+    }
+
+    /// A zeroed buffer that peers can use without a copy, in this communicator and all that share
+    /// its origin. Only this rank takes part. It costs system calls, so keep it for many calls.
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        self.group().alloc(len)
+    }
+
+    /// Runs later calls of one kind with this algorithm, or with the cost model's choice if `None`.
+    /// All ranks must choose alike.
+    pub fn use_algorithm(&self, kind: Kind, algorithm: impl Into<Option<Algorithm>>) -> Result<()> {
+        let algorithm = algorithm.into();
+        if let Some(algorithm) = algorithm.filter(|algorithm| !algorithm.supports(kind)) {
+            return Err(tutti_schedule::Error::Unsupported { algorithm, kind }.into());
+        }
+        self.with_engine(|engine| engine.choose(kind, algorithm.map(Source::BuiltIn)))
+    }
+
+    /// Runs later calls of the schedule's kind with that schedule, until
+    /// [`use_algorithm`](Self::use_algorithm) says otherwise. All ranks must pass the same one.
+    ///
+    /// ```
+    /// # use tutti_ccl::schedule::{Collective, Schedule};
+    /// # use tutti_ccl::{Algorithm, Communicator, Kind, Op};
+    /// # let text = Algorithm::Ring.generate(Collective::new(Kind::Allreduce, 3).unwrap()).unwrap().to_json();
+    /// # Communicator::run_threads(3, |comm| {
+    /// comm.use_schedule(Schedule::from_json(&text)?.verify()?)?;
+    /// comm.allreduce(&mut [1.0, 2.0], Op::Sum)?;
+    /// # Ok(()) }).unwrap();
+    /// ```
+    pub fn use_schedule(&self, schedule: impl Into<Arc<Verified>>) -> Result<()> {
+        let schedule = schedule.into();
+        let collective = schedule.collective;
+        if collective.ranks() != self.size() {
+            return Err(Error::Invalid(format!("the schedule is for {collective}, but there are {}", self.size())));
+        }
+        self.with_engine(|engine| engine.choose(collective.kind(), Some(Source::Custom(schedule))))
+    }
+
+    /// How the last collective call was run.
+    pub fn last_route(&self) -> Option<Route> {
+        self.with_engine(|engine| engine.last_route()).ok()?
+    }
+
+    /// The schedule that a call with blocks of `count` elements would use, if ranks could address
+    /// each other's buffers. Executors for other kinds of memory start from this.
+    pub fn schedule_for(&self, kind: Kind, root: usize, dtype: DType, count: usize) -> Result<Arc<Verified>> {
+        self.with_engine(|engine| engine.direct_schedule(&Call { root, ..Call::new(kind, dtype, count) }))?
+    }
+
+    /// A handle by which any thread can fail this communicator.
+    pub fn abort_handle(&self) -> AbortHandle {
+        AbortHandle(Arc::downgrade(&self.mailbox))
+    }
+}
+
+impl Communicator {
+    pub(crate) fn new(group: Group) -> Self {
+        let mailbox = Mailbox::new(group);
+        let engine = RefCell::new(Some(Box::new(Engine::new(mailbox.clone()))));
+        Self { mailbox, engine, background: OnceCell::new(), count_table: RefCell::default(), owns_rank: true }
+    }
+
+    /// Ends start-up.
+    pub(crate) fn begin(&self, abilities: Abilities) -> Result<()> {
+        self.group().learn(abilities);
+        self.with_engine(Engine::restart_count)
+    }
+
+    #[inline]
+    pub(crate) fn group(&self) -> &Group {
+        &self.mailbox.group
+    }
+
+    /// Waits for the non-blocking calls before this one, which keeps all calls in order.
+    #[inline]
+    fn with_engine<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {
+        let mut engine = self.engine.borrow_mut();
+        let engine = match &mut *engine {
+            Some(engine) => engine,
+            away => away.insert(self.reclaim_engine()?),
+        };
+        Ok(work(engine))
+    }
+
+    /// Fails the group over a wrong argument. If the call were only skipped, the peers would pair
+    /// theirs with this rank's next one.
+    #[cold]
+    fn refuse(&self, problem: String) -> Error {
+        self.with_engine(|_| self.group().fail(Error::Invalid(problem))).unwrap_or_else(|error| error)
+    }
+
+    /// Runs a call that leaves its input alone.
+    #[inline]
+    fn run_into<T: Element>(&self, call: Call, counts: Counts, input: &[T], output: &mut [T]) -> Result<()> {
+        let buffers = Buffers {
+            input: input.as_ptr().cast_mut().cast(),
+            output: output.as_mut_ptr().cast(),
+            lengths: (input.len(), output.len()),
+            in_place: false,
+        };
+        // SAFETY: both are borrowed for the call, so they are valid and apart. Inputs are only read.
+        self.with_engine(|engine| unsafe { engine.run(&call, counts, &buffers) })?
+    }
+
+    /// Runs a call whose smaller buffer is this rank's block of the larger, and returns the output.
+    #[inline]
+    fn run_in_place<'a, T: Element>(&self, call: Call, counts: Counts, data: &'a mut [T]) -> Result<&'a mut [T]> {
+        let ranges = tutti_schedule::Collective::rooted(call.kind, self.size(), call.root)
+            .map(|collective| counts.in_place_ranges(collective, self.rank()));
+        let [input, output] = ranges.map_err(|error| self.refuse(error.to_string()))?;
+        let needed = input.end.max(output.end);
+        if data.len() != needed {
+            return Err(self.refuse(format!("{call} needs a buffer of {needed} elements on this rank, not {}", data.len())));
+        }
+        let start = data.as_mut_ptr();
+        let buffers = Buffers {
+            input: start.wrapping_add(input.start).cast(),
+            output: start.wrapping_add(output.start).cast(),
+            lengths: (input.len(), output.len()),
+            in_place: true,
+        };
+        // SAFETY: both ranges lie in `data`, which is borrowed for the call, as the collective aliases them.
+        self.with_engine(|engine| unsafe { engine.run(&call, counts, &buffers) })??;
+        Ok(&mut data[output])
+    }
+
+    /// An allgather for the library's own use.
+    pub(crate) fn exchange<const N: usize>(&self, form: Form, words: [u64; N]) -> Result<Vec<[u64; N]>> {
+        let mut all = vec![[0; N]; self.size()];
+        let call = Call { form, ..Call::new(Kind::Allgather, DType::U64, N) };
+        self.run_into(call, Counts::Even(N), &words, all.as_flattened_mut())?;
+        Ok(all)
+    }
+}
+
+impl Drop for Communicator {
+    /// Never waits. Non-blocking calls that are still under way fail, here and on the peers.
+    fn drop(&mut self) {
+        if self.group().birthplace.is_here() {
+            let collectives = self.background.get().is_some_and(|background| background.close());
+            if self.owns_rank && (self.mailbox.close() | collectives) {
+                self.group().fail(Error::PeerLeft { rank: self.rank() });
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Communicator").field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}

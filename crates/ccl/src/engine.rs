@@ -1,0 +1,220 @@
+//! Takes a collective call from its description to the executor: checks it, agrees with the peers
+//! on how to reach their data, and finds its program. A warm call allocates nothing.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use rustc_hash::FxBuildHasher;
+use tutti_kernels::{Isa, Reducer, Stores};
+use tutti_schedule::plan::{Counts, Geometry, Program};
+use tutti_schedule::{Collective, Kind, Verified};
+
+use crate::call::Call;
+use crate::executor::{Buffers, Executor, Job};
+use crate::protocol::frames::Signature;
+use crate::select::{self, NamedPlan, Reach, Route, Selector, Source};
+use crate::shm::{Mailbox, STAGE_BYTES, Visitor};
+use crate::{Error, Result};
+
+/// How many different calls stay ready to run.
+const READY_CALLS: usize = 32;
+
+/// A call as it was last made, with a program for each way in which it has run.
+struct Ready {
+    signature: Signature,
+    collective: Collective,
+    reducer: Reducer,
+    stores: Stores,
+    /// The elements that this rank's input and output must have.
+    lengths: (usize, usize),
+    block_bytes: usize,
+    direct_pays: bool,
+    kernel_copy_pays: bool,
+    /// By reach, then by whether any rank is in place. Programs outlive the call to lend their memory.
+    programs: [[(Option<Arc<NamedPlan>>, Program); 2]; 3],
+}
+
+pub(crate) struct Engine {
+    mailbox: Arc<Mailbox>,
+    selector: Selector,
+    executor: Executor,
+    isa: Isa,
+    ready: Vec<Ready>,
+    /// The index of the last call in `ready`, and how it ran.
+    last: (usize, Reach, bool),
+    evictions: usize,
+    sequence: u64,
+}
+
+impl Engine {
+    pub fn new(mailbox: Arc<Mailbox>) -> Self {
+        Self {
+            selector: Selector::new(mailbox.group.rank),
+            executor: Executor::new(&mailbox.group),
+            mailbox,
+            isa: Isa::best(),
+            ready: Vec::new(),
+            last: (0, Reach::Staged, true),
+            evictions: 0,
+            sequence: 0,
+        }
+    }
+
+    /// Makes the next call number 1, so that start-up does not count in messages.
+    pub fn restart_count(&mut self) {
+        self.sequence = 0;
+        self.ready.clear();
+    }
+
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    pub fn choose(&mut self, kind: Kind, source: Option<Source>) {
+        self.selector.choose(kind, source);
+        self.ready.retain(|ready| ready.collective.kind() != kind);
+        self.last.0 = usize::MAX;
+    }
+
+    pub fn last_route(&self) -> Option<Route> {
+        let (index, reach, in_place) = self.last;
+        let plan = self.ready.get(index)?.programs[reach as usize][usize::from(in_place)].0.as_ref()?;
+        Some(Route::new(&plan.name, reach))
+    }
+
+    /// The schedule for ranks that address each other's memory directly.
+    pub fn direct_schedule(&mut self, call: &Call) -> Result<Arc<Verified>> {
+        let collective = Collective::rooted(call.kind, self.mailbox.group.size(), call.root)?;
+        let block_bytes = call.count.saturating_mul(call.dtype.size());
+        self.selector.source(call, collective, block_bytes, Reach::Direct).schedule(collective)
+    }
+
+    /// Runs a collective. Any error fails the group, because the peers would wait for this call.
+    ///
+    /// # Safety
+    /// The buffers must be valid for their lengths, and left alone during the call. They must be
+    /// apart or, if marked as in place, overlap as [`Collective::alias`] says.
+    #[inline]
+    pub unsafe fn run(&mut self, call: &Call, counts: Counts, buffers: &Buffers) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.try_run(call, counts, buffers) }.map_err(|error| self.fail(error, call, buffers))
+    }
+
+    #[cold]
+    fn fail(&mut self, error: Error, call: &Call, buffers: &Buffers) -> Error {
+        let group = &self.mailbox.group;
+        let error = group.fail(error);
+        if error != Error::Forked && self.executor.end_visit(group) {
+            group.take_back(Visitor::Collective, (buffers.output, buffers.lengths.1 * call.dtype.size()));
+        }
+        error
+    }
+
+    #[inline]
+    unsafe fn try_run(&mut self, call: &Call, counts: Counts, buffers: &Buffers) -> Result<()> {
+        self.mailbox.group.check(self.executor.next_frame())?;
+        self.sequence += 1;
+        let index = self.find_ready(call, counts)?;
+        let (mailbox, ready) = (&*self.mailbox, &mut self.ready[index]);
+        if buffers.lengths != ready.lengths {
+            return Err(wrong_lengths(call, buffers.lengths, ready.lengths));
+        }
+
+        self.executor.open(self.sequence, ready.signature);
+        let (reach, in_place) = match ready.direct_pays {
+            true => self.executor.negotiate(mailbox, buffers, ready.kernel_copy_pays)?,
+            false => (Reach::Staged, true),
+        };
+        self.last = (index, reach, in_place);
+        let (plan, program) = &mut ready.programs[reach as usize][usize::from(in_place)];
+        if plan.is_none() {
+            let chosen = self.selector.plan(call, ready.collective, ready.block_bytes, reach, in_place)?;
+            let geometry = Geometry {
+                element: ready.reducer.width(false),
+                accumulator: ready.reducer.width(true),
+                stage: STAGE_BYTES,
+                preferred_stage: select::preferred_stage_bytes(ready.collective, ready.block_bytes),
+            };
+            chosen.plan.bind(counts, geometry, program)?;
+            *plan = Some(chosen);
+        }
+
+        // A rank that only sends runs one call ahead, and checks this one in its next.
+        let only_sends = match call.kind {
+            Kind::Broadcast | Kind::Scatter => mailbox.group.rank == call.root,
+            Kind::Gather => mailbox.group.rank != call.root,
+            _ => false,
+        };
+        let job = Job {
+            program,
+            reducer: &ready.reducer,
+            stores: ready.stores,
+            reach,
+            negotiated: ready.direct_pays,
+            only_sends,
+        };
+        // SAFETY: the program is bound to the buffers' lengths, and the rest is the caller's promise.
+        unsafe { self.executor.run(mailbox, &job, buffers) }
+    }
+
+    #[inline]
+    fn find_ready(&mut self, call: &Call, counts: Counts) -> Result<usize> {
+        let (counts_digest, reusable) = match counts {
+            Counts::Even(_) => (0, true),
+            Counts::Uneven(counts) => (FxBuildHasher.hash_one(counts), false),
+        };
+        // A root that is out of range would spill into the other fields of the signature.
+        if call.root >= self.mailbox.group.size() {
+            Collective::rooted(call.kind, self.mailbox.group.size(), call.root)?;
+        }
+        let signature = call.signature(self.selector.digest(call), counts_digest);
+        let found = match self.ready.get(self.last.0) {
+            Some(ready) if ready.signature == signature => Some(self.last.0),
+            _ => self.ready.iter().position(|ready| ready.signature == signature),
+        };
+        match found {
+            Some(index) if reusable => Ok(index),
+            _ => self.make_ready(call, counts, signature, found),
+        }
+    }
+
+    fn make_ready(&mut self, call: &Call, counts: Counts, signature: Signature, stale: Option<usize>) -> Result<usize> {
+        let group = &self.mailbox.group;
+        let Call { kind, dtype, op, root, .. } = *call;
+        let collective = Collective::rooted(kind, group.size(), root)?;
+        let reducer = Reducer::new(dtype, op, self.isa)
+            .ok_or_else(|| Error::Invalid(format!("{op} is a bitwise operator, and {dtype} is not an integer")))?;
+        let lengths = counts.buffer_lengths(collective, group.rank);
+        let block_bytes = counts.largest().saturating_mul(dtype.size());
+        let own_bytes = lengths.0.saturating_add(lengths.1).saturating_mul(dtype.size());
+        let mut ready = Ready {
+            signature,
+            collective,
+            reducer,
+            stores: select::stores_for(own_bytes.saturating_mul(group.size())),
+            lengths,
+            block_bytes,
+            direct_pays: select::direct_pays(collective, block_bytes),
+            kernel_copy_pays: select::kernel_copy_pays(collective, block_bytes),
+            programs: Default::default(),
+        };
+        if stale.is_none() && self.ready.len() < READY_CALLS {
+            self.ready.push(ready);
+            return Ok(self.ready.len() - 1);
+        }
+        self.evictions += 1;
+        // Scattered rather than in turn, so that a cycle of slightly too many calls mostly hits.
+        let index = stale.unwrap_or(FxBuildHasher.hash_one(self.evictions) as usize % READY_CALLS);
+        ready.programs = std::mem::take(&mut self.ready[index].programs);
+        ready.programs.as_flattened_mut().iter_mut().for_each(|(plan, _)| *plan = None);
+        self.ready[index] = ready;
+        Ok(index)
+    }
+}
+
+#[cold]
+fn wrong_lengths(call: &Call, given: (usize, usize), needed: (usize, usize)) -> Error {
+    let (buffer, given, needed) =
+        if given.0 == needed.0 { ("output", given.1, needed.1) } else { ("input", given.0, needed.0) };
+    Error::Invalid(format!("{call} needs an {buffer} of {needed} elements on this rank, not {given}"))
+}

@@ -1,0 +1,45 @@
+//! Collective communication between processes and threads: fast, and right or an error.
+//!
+//! Every rank makes the same calls, in the same order, on its [`Communicator`]:
+//!
+//! ```
+//! use tutti_ccl::{Communicator, Op};
+//!
+//! let sums = Communicator::run_threads(4, |comm| {
+//!     let mut gradient = vec![comm.rank() as f32; 1000];
+//!     comm.allreduce(&mut gradient, Op::Sum)?;
+//!     Ok(gradient[0])
+//! })?;
+//! assert_eq!(sums, [6.0; 4]);
+//! # Ok::<(), tutti_ccl::Error>(())
+//! ```
+//!
+//! Ranks that are processes call [`Communicator::world`], and are started by `tutti run`, `mpirun`,
+//! `srun` or `torchrun`.
+
+mod call;
+mod communicator;
+mod engine;
+mod error;
+mod executor;
+mod fork;
+mod protocol;
+mod select;
+mod settings;
+mod shm;
+mod start;
+mod sync;
+
+pub use communicator::{AbortHandle, Communicator, Request};
+pub use error::{Error, Result};
+pub use select::Route;
+pub use settings::Settings;
+pub use shm::{MAX_RANKS, SharedBuffer};
+pub use start::{Launcher, Placement};
+pub use tutti_kernels::{DType, Element, Isa, Op, bf16, f16, with_element};
+pub use tutti_schedule as schedule;
+pub use tutti_schedule::{Algorithm, Kind};
+
+pub(crate) fn tune(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+}

@@ -1,0 +1,180 @@
+//! Chooses how a call runs: its schedule, how peers reach each other's data, and the segment size.
+//! The thresholds come from measurements on AMD EPYC and Intel Xeon hosts.
+
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+
+use rustc_hash::FxHashMap;
+use strum::VariantArray;
+use tutti_kernels::Stores;
+use tutti_schedule::cost::{Candidates, Model};
+use tutti_schedule::plan::{Access, Plan};
+use tutti_schedule::{Algorithm, Collective, Kind, Verified};
+
+use crate::call::{Call, Form};
+use crate::{Error, Result, tune};
+
+/// How the ranks of a call get at each other's data. A call takes the least that any rank offers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, VariantArray)]
+pub(crate) enum Reach {
+    /// Through stages.
+    Staged,
+    /// By asking the kernel to copy from the other process.
+    Kernel,
+    /// With plain loads and stores: shared buffers, or ranks that are threads.
+    Direct,
+}
+
+/// How a collective call was run.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Route {
+    /// The name of the algorithm or schedule.
+    pub algorithm: String,
+    /// How the data moved: `staged`, `single-copy` or `zero-copy`.
+    pub transfer: &'static str,
+}
+
+impl Route {
+    pub(crate) fn new(algorithm: &str, reach: Reach) -> Self {
+        Self { algorithm: algorithm.into(), transfer: ["staged", "single-copy", "zero-copy"][reach as usize] }
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {}", self.algorithm, self.transfer)
+    }
+}
+
+/// Where a schedule comes from.
+#[derive(Clone)]
+pub(crate) enum Source {
+    BuiltIn(Algorithm),
+    Custom(Arc<Verified>),
+}
+
+impl Source {
+    /// A hash that is never 0 in its low bits, which stand for the default in a signature.
+    fn digest(&self) -> u64 {
+        match self {
+            Self::BuiltIn(algorithm) => 2 * (*algorithm as u64 + 1),
+            Self::Custom(schedule) => schedule.fingerprint() | 1,
+        }
+    }
+
+    pub fn schedule(&self, collective: Collective) -> Result<Arc<Verified>> {
+        match self {
+            Self::BuiltIn(algorithm) => Ok(Arc::new(algorithm.generate(collective)?.verify()?)),
+            Self::Custom(schedule) if schedule.collective == collective => Ok(schedule.clone()),
+            Self::Custom(schedule) => {
+                Err(Error::Invalid(format!("the call is {collective}, but the schedule is for {}", schedule.collective)))
+            }
+        }
+    }
+}
+
+pub(crate) struct NamedPlan {
+    pub name: String,
+    pub plan: Plan,
+}
+
+pub(crate) struct Selector {
+    rank: usize,
+    /// The caller's choice for each kind of collective.
+    chosen: [Option<Source>; Kind::VARIANTS.len()],
+    candidates: FxHashMap<Collective, Candidates>,
+    plans: FxHashMap<(Collective, u64, Access, bool), Arc<NamedPlan>>,
+}
+
+impl Selector {
+    pub fn new(rank: usize) -> Self {
+        Self { rank, chosen: Default::default(), candidates: FxHashMap::default(), plans: FxHashMap::default() }
+    }
+
+    pub fn choose(&mut self, kind: Kind, source: Option<Source>) {
+        self.chosen[kind as usize] = source;
+        self.plans.retain(|(collective, ..), _| collective.kind() != kind);
+    }
+
+    /// The caller's choice never applies to the library's own calls.
+    #[inline]
+    fn chosen_for(&self, call: &Call) -> Option<&Source> {
+        self.chosen[call.kind as usize].as_ref().filter(|_| matches!(call.form, Form::Even | Form::Uneven))
+    }
+
+    #[inline]
+    pub fn digest(&self, call: &Call) -> u64 {
+        self.chosen_for(call).map_or(0, Source::digest)
+    }
+
+    pub fn source(&mut self, call: &Call, collective: Collective, block_bytes: usize, reach: Reach) -> Source {
+        if let Some(source) = self.chosen_for(call) {
+            return source.clone();
+        }
+        // The model counts what each rank receives, so it cannot see that the root should help.
+        if call.kind == Kind::Broadcast && reach == Reach::Direct && block_bytes >= tune("T_BC2", 8 << 10) {
+            return Source::BuiltIn(Algorithm::TwoShot);
+        }
+        let model = if reach == Reach::Staged { Model::STAGED } else { Model::DIRECT };
+        let candidates = self.candidates.entry(collective).or_insert_with(|| Candidates::new(collective));
+        Source::BuiltIn(candidates.fastest(&model, block_bytes))
+    }
+
+    pub fn plan(
+        &mut self,
+        call: &Call,
+        collective: Collective,
+        block_bytes: usize,
+        reach: Reach,
+        in_place: bool,
+    ) -> Result<Arc<NamedPlan>> {
+        let source = self.source(call, collective, block_bytes, reach);
+        let access = access(collective, block_bytes, reach);
+        let key = (collective, source.digest(), access, in_place);
+        if let Some(plan) = self.plans.get(&key) {
+            return Ok(plan.clone());
+        }
+        let schedule = source.schedule(collective)?;
+        let plan = Plan::lower(&schedule, self.rank, access, in_place);
+        Ok(self.plans.entry(key).or_insert(Arc::new(NamedPlan { name: schedule.name.clone(), plan })).clone())
+    }
+}
+
+/// The bytes in a rank's largest buffer.
+fn buffer_bytes(collective: Collective, block_bytes: usize) -> usize {
+    block_bytes.saturating_mul(if collective.kind().has_block_per_rank() { collective.ranks() } else { 1 })
+}
+
+/// Whether using peers' buffers in place is worth its two extra waits: for their addresses, and
+/// for the peers to finish.
+pub(crate) fn direct_pays(collective: Collective, block_bytes: usize) -> bool {
+    buffer_bytes(collective, block_bytes) >= tune("T_DIRECT", 4 << 10).max(129)
+}
+
+/// Whether one copy by the kernel, with its system call and page pinning, beats two of ours.
+pub(crate) fn kernel_copy_pays(collective: Collective, block_bytes: usize) -> bool {
+    let bytes = buffer_bytes(collective, block_bytes);
+    bytes / collective.ranks() >= tune("T_CMA", 8 << 10) && bytes <= tune("T_CMA_MAX", 16 << 20)
+}
+
+fn access(collective: Collective, _block_bytes: usize, reach: Reach) -> Access {
+    match reach {
+        Reach::Staged => Access::Staged,
+        Reach::Kernel if tune("T_READOUT", 1) == 1 => Access::Read,
+        Reach::Kernel => Access::ReadInputs,
+        // Otherwise the root would do all the copying.
+        Reach::Direct if collective.kind() == Kind::Gather || tune("T_PUSH", 0) == 1 => Access::WriteFirst,
+        Reach::Direct => Access::ReadWrite,
+    }
+}
+
+/// How much of a stage to fill at a time.
+pub(crate) fn preferred_stage_bytes(_collective: Collective, _block_bytes: usize) -> usize {
+    tune("T_STAGE", 256 << 10)
+}
+
+/// How to write results, when all ranks together touch this many bytes.
+pub(crate) fn stores_for(footprint: usize) -> Stores {
+    static LIMIT: LazyLock<usize> = LazyLock::new(|| tune("T_STREAM", 32 << 20));
+    if footprint > *LIMIT { Stores::Streaming } else { Stores::Cached }
+}

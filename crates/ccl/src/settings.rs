@@ -1,0 +1,64 @@
+//! The `TUTTI_*` settings.
+
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// How a communicator behaves. Groups made by `split` inherit it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The longest that one wait may take. `TUTTI_TIMEOUT`, in seconds; 10 minutes by default.
+    pub timeout: Duration,
+    /// Whether peers may read large ordinary buffers in place, where the kernel allows it.
+    /// `TUTTI_SINGLE_COPY`, `on` or `off`; on by default. One rank turns it off for all.
+    pub single_copy: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { timeout: Duration::from_secs(600), single_copy: true }
+    }
+}
+
+impl Settings {
+    /// The defaults, changed by whichever `TUTTI_*` variables are set.
+    pub fn from_env() -> Result<Self> {
+        let defaults = Self::default();
+        let timeout = variable("TUTTI_TIMEOUT", "a positive number of seconds", |text| {
+            Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|timeout| !timeout.is_zero())
+        })?;
+        let single_copy = variable("TUTTI_SINGLE_COPY", "on or off", |text| match &*text.to_ascii_lowercase() {
+            "on" | "1" | "true" | "yes" => Some(true),
+            "off" | "0" | "false" | "no" => Some(false),
+            _ => None,
+        })?;
+        Ok(Self {
+            timeout: timeout.unwrap_or(defaults.timeout),
+            single_copy: single_copy.unwrap_or(defaults.single_copy),
+        })
+    }
+
+    /// The same with another timeout.
+    #[must_use]
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The same with single-copy transfers allowed or forbidden.
+    #[must_use]
+    pub fn with_single_copy(self, single_copy: bool) -> Self {
+        Self { single_copy, ..self }
+    }
+}
+
+/// An environment variable's text. An empty one counts as unset.
+pub(crate) fn text_of(name: &str) -> Option<String> {
+    let text = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!text.is_empty()).then_some(text)
+}
+
+fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let invalid = |text| Error::Invalid(format!("{name} must be {expected}, not {text:?}"));
+    text_of(name).map(|text| parse(&text).ok_or_else(|| invalid(text))).transpose()
+}

@@ -1,0 +1,173 @@
+//! How a rank waits: it spins, then yields, then sleeps, and between naps it looks for dead peers,
+//! for the deadline, and for a send that only it can unblock.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+
+use super::group::Group;
+use super::mailbox::Mailbox;
+use crate::call::Call;
+use crate::protocol::bell::Bell;
+use crate::protocol::frames::{Board, Frame, Header, Signature};
+use crate::{Error, Result};
+
+const SPINS: u32 = 300;
+/// Waking a sleeper takes tens of microseconds, which should stay small beside the wait.
+const YIELDING: Duration = Duration::from_millis(2);
+/// How often a sleeper looks around. It bounds the time to notice a death.
+const NAP: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub(crate) struct Patience {
+    spins: u32,
+    resting_since: Option<Instant>,
+}
+
+/// The rank that a resting rank waits for.
+#[derive(Clone, Copy)]
+pub(super) struct Awaited {
+    pub rank: usize,
+    /// Whether it waits for that rank to take a message.
+    pub to_receive: bool,
+}
+
+impl Awaited {
+    fn encode(self) -> u32 {
+        (self.rank as u32 + 1) << 1 | u32::from(self.to_receive)
+    }
+
+    fn decode(word: u32) -> Option<Self> {
+        Some(Self { rank: (word >> 1).checked_sub(1)? as usize, to_receive: word & 1 == 1 })
+    }
+}
+
+fn monotonic_nanos() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+impl Patience {
+    #[inline]
+    pub(super) fn spin(&mut self, group: &Group) -> bool {
+        let spinning = self.spins < SPINS && !group.abilities().crowded;
+        if spinning {
+            self.spins += 1;
+            std::hint::spin_loop();
+        }
+        spinning
+    }
+
+    /// Yields or naps once. After a nap it returns how long this wait has been resting.
+    pub(super) fn rest(&mut self, group: &Group, bell: &Bell, ready: impl FnOnce() -> bool) -> Option<Duration> {
+        let since = *self.resting_since.get_or_insert_with(Instant::now);
+        if since.elapsed() < YIELDING {
+            std::thread::yield_now();
+            return None;
+        }
+        group.status(group.rank).heartbeat.store(monotonic_nanos(), Ordering::Relaxed);
+        bell.sleep(NAP.min(group.settings.timeout), ready);
+        Some(since.elapsed())
+    }
+}
+
+impl Mailbox {
+    /// Runs `rest` while telling the others whom this rank waits for. If the waits form a cycle
+    /// that ends in a send to this rank, takes that message into memory instead.
+    pub(super) fn rest_or_unblock<R: Default>(&self, awaited: Awaited, rest: impl FnOnce() -> R) -> Result<R> {
+        let group = &self.group;
+        let awaits = |rank: usize| &group.status(rank).awaits;
+        awaits(group.rank).store(awaited.encode(), Ordering::SeqCst);
+        let chain = std::iter::successors(Some((group.rank, awaited)), |(_, link)| {
+            Some((link.rank, Awaited::decode(awaits(link.rank).load(Ordering::SeqCst))?))
+        });
+        let closing = chain.take(group.size()).find(|(_, link)| link.rank == group.rank);
+        let outcome = match closing {
+            Some((sender, link)) if link.to_receive && self.has_mail_from(sender) => {
+                awaits(group.rank).store(0, Ordering::Relaxed);
+                self.keep_next_from(sender).map(|()| R::default())
+            }
+            _ => Ok(rest()),
+        };
+        awaits(group.rank).store(0, Ordering::Relaxed);
+        outcome
+    }
+
+    /// The ranks that hold up `frame`: those that have not begun it, or else those that are stuck
+    /// in it without waiting for anyone, as a frozen process is.
+    fn stragglers(&self, frame: u64, awaited: usize) -> Vec<usize> {
+        let group = &self.group;
+        let peers = || (0..group.size()).filter(|&rank| rank != group.rank);
+        let silent = |&rank: &usize| {
+            let status = group.status(rank);
+            let quiet_for = monotonic_nanos().saturating_sub(status.heartbeat.load(Ordering::Relaxed));
+            status.finished.load(Ordering::Relaxed) < frame && u128::from(quiet_for) > 4 * NAP.as_nanos()
+        };
+        let absent: Vec<_> = peers().filter(|&rank| !group.layout.header(rank, frame).has_opened(frame)).collect();
+        let absent_and_silent = absent.iter().copied().filter(silent).collect();
+        let candidates = [absent_and_silent, peers().filter(silent).collect(), absent];
+        candidates.into_iter().find(|ranks| !ranks.is_empty()).unwrap_or_else(|| vec![awaited])
+    }
+}
+
+impl Board for Mailbox {
+    type Error = Error;
+    type Patience = Patience;
+
+    #[inline]
+    fn header(&self, rank: usize, frame: u64) -> &Header {
+        self.group.layout.header(rank, frame)
+    }
+
+    #[inline]
+    fn bell(&self, rank: usize) -> &Bell {
+        &self.group.layout.desk(rank).frames
+    }
+
+    #[inline]
+    fn spin(&self, patience: &mut Patience) -> bool {
+        patience.spin(&self.group)
+    }
+
+    #[cold]
+    fn rest(&self, patience: &mut Patience, frame: &Frame, rank: usize, changed: impl Fn() -> bool) -> Result<()> {
+        let group = &self.group;
+        group.check(frame.number)?;
+        let ready = || changed() || group.layout.notice().alarm.covers(frame.number);
+        let awaited = Awaited { rank, to_receive: false };
+        let Some(waited) = self.rest_or_unblock(awaited, || patience.rest(group, self.bell(rank), ready))? else {
+            return Ok(());
+        };
+        if ready() {
+            return Ok(());
+        }
+        for peer in 0..group.size() {
+            let unfinished = || group.status(peer).finished.load(Ordering::Acquire) < frame.number;
+            // Asked again afterwards, because the peer may finish and leave in between.
+            if unfinished()
+                && let Some(loss) = group.loss_of(peer)
+                && unfinished()
+            {
+                return Err(loss);
+            }
+        }
+        if waited < group.settings.timeout {
+            return Ok(());
+        }
+        Err(Error::Timeout {
+            rank: group.rank,
+            missing: self.stragglers(frame.number, rank),
+            waited: group.settings.timeout,
+            during: format!("call {}, {}", frame.sequence, Call::describe(frame.signature)),
+        })
+    }
+
+    #[cold]
+    fn mismatch(&self, frame: &Frame, rank: usize, theirs: Signature) -> Error {
+        let mut sides = [(self.group.rank, frame.signature), (rank, theirs)];
+        sides.sort_unstable();
+        let calls = Call::contrast(sides[0].1, sides[1].1);
+        Error::Mismatch { sequence: frame.sequence, ranks: sides.map(|(rank, _)| rank), calls }
+    }
+}
