@@ -48,7 +48,8 @@ impl Call {
     /// `schedule` and `counts` are hashes, or 0 for the default schedule and for even counts.
     #[inline]
     pub fn signature(&self, schedule: u64, counts: u64) -> Signature {
-        let names = self.kind as u64 | (self.form as u64) << 4 | (self.dtype as u64) << 8 | (self.op as u64) << 12;
+        let names =
+            self.kind as u64 | (self.form as u64) << 4 | (self.dtype as u64) << 8 | (self.op as u64) << 12;
         let digests = (schedule << SCHEDULE_SHIFT & ((1 << COUNTS_SHIFT) - 1)) | counts << COUNTS_SHIFT;
         [self.count as u64, names | (self.root as u64) << ROOT_SHIFT | digests]
     }
@@ -68,7 +69,8 @@ impl Call {
     }
 
     pub fn describe(signature: Signature) -> String {
-        Self::from_signature(signature).map_or_else(|| "an unknown collective".into(), |call| call.to_string())
+        Self::from_signature(signature)
+            .map_or_else(|| "an unknown collective".into(), |call| call.to_string())
     }
 
     /// Describes two calls that differ, even if only in a digest.

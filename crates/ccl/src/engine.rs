@@ -82,11 +82,9 @@ impl Engine {
         Some(Route::new(&plan.name, reach))
     }
 
-    /// The schedule for ranks that address each other's memory directly.
     pub fn direct_schedule(&mut self, call: &Call) -> Result<Arc<Verified>> {
         let collective = Collective::rooted(call.kind, self.mailbox.group.size(), call.root)?;
-        let block_bytes = call.count.saturating_mul(call.dtype.size());
-        self.selector.source(call, collective, block_bytes, Reach::Direct).schedule(collective)
+        self.selector.direct_schedule(call, collective)
     }
 
     /// Runs a collective. Any error fails the group, because the peers would wait for this call.
@@ -178,12 +176,19 @@ impl Engine {
         }
     }
 
-    fn make_ready(&mut self, call: &Call, counts: Counts, signature: Signature, stale: Option<usize>) -> Result<usize> {
+    fn make_ready(
+        &mut self,
+        call: &Call,
+        counts: Counts,
+        signature: Signature,
+        stale: Option<usize>,
+    ) -> Result<usize> {
         let group = &self.mailbox.group;
         let Call { kind, dtype, op, root, .. } = *call;
         let collective = Collective::rooted(kind, group.size(), root)?;
-        let reducer = Reducer::new(dtype, op, self.isa)
-            .ok_or_else(|| Error::Invalid(format!("{op} is a bitwise operator, and {dtype} is not an integer")))?;
+        let reducer = Reducer::new(dtype, op, self.isa).ok_or_else(|| {
+            Error::Invalid(format!("{op} is a bitwise operator, and {dtype} is not an integer"))
+        })?;
         let lengths = counts.buffer_lengths(collective, group.rank);
         let block_bytes = counts.largest().saturating_mul(dtype.size());
         let own_bytes = lengths.0.saturating_add(lengths.1).saturating_mul(dtype.size());

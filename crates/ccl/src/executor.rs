@@ -72,7 +72,12 @@ impl Executor {
             mappings: PeerMappings::default(),
             spans: Vec::new(),
             landing: Vec::new(),
-            knobs: [crate::tune("T_LAND", 256 << 10), crate::tune("T_PRE", 128), crate::tune("T_OWN", 0), crate::tune("T_X", 0)],
+            knobs: [
+                crate::tune("T_LAND", 256 << 10),
+                crate::tune("T_PRE", 128),
+                crate::tune("T_OWN", 0),
+                crate::tune("T_X", 0),
+            ],
         }
     }
 
@@ -90,22 +95,31 @@ impl Executor {
 
     /// Agrees with the peers on how to reach each other's buffers, and on whether any is in place.
     /// A rank that can only stage knows the outcome, and goes ahead without waiting.
-    pub fn negotiate(&mut self, mailbox: &Mailbox, own: &Buffers, kernel_copy_pays: bool) -> Result<(Reach, bool)> {
+    pub fn negotiate(
+        &mut self,
+        mailbox: &Mailbox,
+        own: &Buffers,
+        kernel_copy_pays: bool,
+    ) -> Result<(Reach, bool)> {
         let group = &mailbox.group;
         let frame = self.cursor.frame();
-        let offer_of = |rank| group.layout.slot(rank, frame).wrapping_add(size_of::<Header>()).cast::<Offer>();
+        let offer_of =
+            |rank| group.layout.slot(rank, frame).wrapping_add(size_of::<Header>()).cast::<Offer>();
         let loans = group.loans([own.input, own.output]);
         let shared = |index: usize, len: usize| len == 0 || loans[index].position != 0;
         let single_copy = group.abilities().single_copy;
-        let mut reach = if shared(0, own.lengths.0) && shared(1, own.lengths.1) || single_copy && group.one_process {
-            Reach::Direct
-        } else if single_copy && kernel_copy_pays {
-            Reach::Kernel
-        } else {
-            Reach::Staged
-        };
+        let mut reach =
+            if shared(0, own.lengths.0) && shared(1, own.lengths.1) || single_copy && group.one_process {
+                Reach::Direct
+            } else if single_copy && kernel_copy_pays {
+                Reach::Kernel
+            } else {
+                Reach::Staged
+            };
         // SAFETY: the frame is open and not yet signalled, so its slot is this rank's to write.
-        unsafe { offer_of(group.rank).write(Offer { reach: reach as u32, in_place: own.in_place.into(), loans }) };
+        unsafe {
+            offer_of(group.rank).write(Offer { reach: reach as u32, in_place: own.in_place.into(), loans })
+        };
         if reach == Reach::Staged {
             return Ok((reach, true));
         }
@@ -172,7 +186,9 @@ impl Executor {
                 match instruction {
                     Instruction::Signal(mark) => self.cursor.signal(mailbox, *mark),
                     Instruction::Wait(range) => {
-                        let goals = program.milestones[range.clone()].iter().map(|goal| (goal.rank as usize, goal.mark));
+                        let goals = program.milestones[range.clone()]
+                            .iter()
+                            .map(|goal| (goal.rank as usize, goal.mark));
                         // Fetching the data along with its flag saves a trip between cores.
                         self.cursor.wait(mailbox, goals, |rank| {
                             let slot = group.layout.slot(rank, frame);
@@ -193,7 +209,9 @@ impl Executor {
             group.status(group.rank).finished.store(frame, Ordering::Release);
             if self.knobs[2] > 0 {
                 let next = group.layout.slot(group.rank, frame + 1);
-                (self.knobs[3]..used.min(self.knobs[2])).step_by(64).for_each(|line| prefetch_for_write(next.wrapping_add(line)));
+                (self.knobs[3]..used.min(self.knobs[2]))
+                    .step_by(64)
+                    .for_each(|line| prefetch_for_write(next.wrapping_add(line)));
             }
         }
         self.end_visit(group);
@@ -201,7 +219,14 @@ impl Executor {
     }
 
     #[inline]
-    unsafe fn pass(&mut self, group: &Group, job: &Job, pass: &Pass, segment: usize, stage_offset: usize) -> Result<()> {
+    unsafe fn pass(
+        &mut self,
+        group: &Group,
+        job: &Job,
+        pass: &Pass,
+        segment: usize,
+        stage_offset: usize,
+    ) -> Result<()> {
         let done = segment * job.program.segment_len;
         if done >= pass.count {
             return Ok(());
@@ -219,7 +244,8 @@ impl Executor {
         }));
         let (sources, targets) = operands.split_at(pass.sources);
         // A stage is read again at once, so it belongs in the cache.
-        let stores = if targets.iter().any(|target| target.area == Area::Stage) { Stores::Cached } else { job.stores };
+        let stores =
+            if targets.iter().any(|target| target.area == Area::Stage) { Stores::Cached } else { job.stores };
         // SAFETY: binding keeps every operand within its area, and lowering keeps targets apart from sources.
         unsafe {
             if job.reach == Reach::Kernel && sources.iter().any(|source| is_foreign(source, group)) {

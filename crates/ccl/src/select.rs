@@ -1,6 +1,7 @@
 //! Chooses how a call runs: its schedule, how peers reach each other's data, and the segment size.
 //! The thresholds come from measurements on AMD EPYC and Intel Xeon hosts.
 
+use std::collections::hash_map::Entry;
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 
@@ -62,13 +63,14 @@ impl Source {
         }
     }
 
-    pub fn schedule(&self, collective: Collective) -> Result<Arc<Verified>> {
+    fn schedule(&self, collective: Collective) -> Result<Arc<Verified>> {
         match self {
             Self::BuiltIn(algorithm) => Ok(Arc::new(algorithm.generate(collective)?.verify()?)),
             Self::Custom(schedule) if schedule.collective == collective => Ok(schedule.clone()),
-            Self::Custom(schedule) => {
-                Err(Error::Invalid(format!("the call is {collective}, but the schedule is for {}", schedule.collective)))
-            }
+            Self::Custom(schedule) => Err(Error::Invalid(format!(
+                "the call is {collective}, but the schedule is for {}",
+                schedule.collective
+            ))),
         }
     }
 }
@@ -83,16 +85,25 @@ pub(crate) struct Selector {
     /// The caller's choice for each kind of collective.
     chosen: [Option<Source>; Kind::VARIANTS.len()],
     candidates: FxHashMap<Collective, Candidates>,
+    /// Whole schedules, kept only for executors outside this crate.
+    schedules: FxHashMap<(Collective, u64), Arc<Verified>>,
     plans: FxHashMap<(Collective, u64, Access, bool), Arc<NamedPlan>>,
 }
 
 impl Selector {
     pub fn new(rank: usize) -> Self {
-        Self { rank, chosen: Default::default(), candidates: FxHashMap::default(), plans: FxHashMap::default() }
+        Self {
+            rank,
+            chosen: Default::default(),
+            candidates: FxHashMap::default(),
+            schedules: FxHashMap::default(),
+            plans: FxHashMap::default(),
+        }
     }
 
     pub fn choose(&mut self, kind: Kind, source: Option<Source>) {
         self.chosen[kind as usize] = source;
+        self.schedules.retain(|(collective, _), _| collective.kind() != kind);
         self.plans.retain(|(collective, ..), _| collective.kind() != kind);
     }
 
@@ -107,7 +118,7 @@ impl Selector {
         self.chosen_for(call).map_or(0, Source::digest)
     }
 
-    pub fn source(&mut self, call: &Call, collective: Collective, block_bytes: usize, reach: Reach) -> Source {
+    fn source(&mut self, call: &Call, collective: Collective, block_bytes: usize, reach: Reach) -> Source {
         if let Some(source) = self.chosen_for(call) {
             return source.clone();
         }
@@ -118,6 +129,16 @@ impl Selector {
         let model = if reach == Reach::Staged { Model::STAGED } else { Model::DIRECT };
         let candidates = self.candidates.entry(collective).or_insert_with(|| Candidates::new(collective));
         Source::BuiltIn(candidates.fastest(&model, block_bytes))
+    }
+
+    /// The schedule for ranks that address each other's memory directly.
+    pub fn direct_schedule(&mut self, call: &Call, collective: Collective) -> Result<Arc<Verified>> {
+        let source =
+            self.source(call, collective, call.count.saturating_mul(call.dtype.size()), Reach::Direct);
+        Ok(match self.schedules.entry((collective, source.digest())) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(room) => room.insert(source.schedule(collective)?).clone(),
+        })
     }
 
     pub fn plan(

@@ -28,11 +28,12 @@ impl Settings {
         let timeout = variable("TUTTI_TIMEOUT", "a positive number of seconds", |text| {
             Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|timeout| !timeout.is_zero())
         })?;
-        let single_copy = variable("TUTTI_SINGLE_COPY", "on or off", |text| match &*text.to_ascii_lowercase() {
-            "on" | "1" | "true" | "yes" => Some(true),
-            "off" | "0" | "false" | "no" => Some(false),
-            _ => None,
-        })?;
+        let single_copy =
+            variable("TUTTI_SINGLE_COPY", "on or off", |text| match &*text.to_ascii_lowercase() {
+                "on" | "1" | "true" | "yes" => Some(true),
+                "off" | "0" | "false" | "no" => Some(false),
+                _ => None,
+            })?;
         Ok(Self {
             timeout: timeout.unwrap_or(defaults.timeout),
             single_copy: single_copy.unwrap_or(defaults.single_copy),

@@ -41,7 +41,8 @@ pub(crate) unsafe fn copy_unfenced(from: *const u8, to: *mut u8, bytes: usize, s
     }
     #[cfg(target_arch = "x86_64")]
     if bytes >= 256 && std::arch::is_x86_feature_detected!("avx2") {
-        static MODE: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| std::env::var("T_COPY").map_or(0, |v| v.parse().unwrap()));
+        static MODE: std::sync::LazyLock<usize> =
+            std::sync::LazyLock::new(|| std::env::var("T_COPY").map_or(0, |v| v.parse().unwrap()));
         // SAFETY: the processor has AVX2, and the rest is the caller's promise.
         unsafe {
             if stores == Stores::Streaming {
@@ -69,7 +70,9 @@ unsafe fn lines<const STREAM: bool>(from: *const u8, to: *mut u8, bytes: usize, 
         for at in (head..tail).step_by(64) {
             if ahead > 0 {
                 prefetch(from.wrapping_add(at + ahead));
-                if !STREAM { prefetch_for_write(to.wrapping_add(at + ahead)); }
+                if !STREAM {
+                    prefetch_for_write(to.wrapping_add(at + ahead));
+                }
             }
             let halves = [0, 32].map(|half| _mm256_loadu_si256(from.add(at + half).cast()));
             if STREAM {

@@ -143,7 +143,9 @@ impl Reducer {
                     && plain(targets) =>
                 {
                     let starts = |spans: &[Span]| -> [*mut u8; FAN_IN] {
-                        std::array::from_fn(|index| spans.get(index).map_or(std::ptr::null_mut(), |span| span.start))
+                        std::array::from_fn(|index| {
+                            spans.get(index).map_or(std::ptr::null_mut(), |span| span.start)
+                        })
                     };
                     let (from, to) = (starts(sources), starts(targets));
                     self.kernels[0][0](&from[..sources.len()], &to[..targets.len()], count, divisor);
@@ -161,16 +163,26 @@ impl Reducer {
         for at in (0..bytes).step_by(stride) {
             for target in targets {
                 // SAFETY: the range lies within what the caller of `fold` vouches for.
-                unsafe { copy_unfenced(source.start.add(at), target.start.add(at), stride.min(bytes - at), stores) };
+                unsafe {
+                    copy_unfenced(source.start.add(at), target.start.add(at), stride.min(bytes - at), stores)
+                };
             }
         }
     }
 
-    unsafe fn fold_by_tiles(&self, sources: &[Span], targets: &[Span], count: usize, divisor: u32, stores: Stores) {
+    unsafe fn fold_by_tiles(
+        &self,
+        sources: &[Span],
+        targets: &[Span],
+        count: usize,
+        divisor: u32,
+        stores: Stores,
+    ) {
         let mut tile = Tile::EMPTY;
         let result = Span { start: tile.start(), partial: targets.iter().any(|target| target.partial) };
         // Tiles end on the target's cache lines, because a line that is streamed in two parts is slow.
-        let misalignment = targets.first().map_or(0, |target| target.start.addr() % 64 / self.width(target.partial));
+        let misalignment =
+            targets.first().map_or(0, |target| target.start.addr() % 64 / self.width(target.partial));
         let tile_len = TILE / self.accumulator;
         let mut at = 0;
         while at < count {

@@ -43,15 +43,28 @@ where
     match isa.0 {
         Level::Baseline => compile!(F16C = false),
         #[cfg(target_arch = "x86_64")]
-        Level::Avx2 => compile!(#[target_feature(enable = "avx2,f16c")] F16C = true),
+        Level::Avx2 => compile!(
+            #[target_feature(enable = "avx2,f16c")]
+            F16C = true
+        ),
         #[cfg(target_arch = "x86_64")]
-        Level::Avx512 => compile!(#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,f16c")] F16C = true),
+        Level::Avx512 => compile!(
+            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,f16c")]
+            F16C = true
+        ),
     }
 }
 
 /// Does as many whole strides of `N` elements as fit from `at`, and returns where they end.
 #[inline(always)]
-unsafe fn strides<S: Stored<A>, A: bytemuck::Pod, T: Stored<A>, O: Operator<A>, const N: usize, const F16C: bool>(
+unsafe fn strides<
+    S: Stored<A>,
+    A: bytemuck::Pod,
+    T: Stored<A>,
+    O: Operator<A>,
+    const N: usize,
+    const F16C: bool,
+>(
     sources: &[*mut u8],
     targets: &[*mut u8],
     mut at: usize,

@@ -21,16 +21,26 @@ pub struct Model {
 
 impl Model {
     /// Ranks on one host that pass data through shared staging memory.
-    pub const STAGED: Self =
-        Self { per_step: 400e-9, per_message: 5e-9, per_byte: 0.1e-9, per_byte_added: 0.01e-9, multicast: true };
+    pub const STAGED: Self = Self {
+        per_step: 400e-9,
+        per_message: 5e-9,
+        per_byte: 0.1e-9,
+        per_byte_added: 0.01e-9,
+        multicast: true,
+    };
 
     /// Ranks that read and write each other's buffers. A second step costs nothing here, because
     /// lowering fuses it with the first.
     pub const DIRECT: Self = Self { per_step: 100e-9, per_byte_added: 0.1e-9, ..Self::STAGED };
 
     /// Ranks with a 100 Gbit/s link each.
-    pub const NETWORK: Self =
-        Self { per_step: 3e-6, per_message: 1e-6, per_byte: 0.08e-9, per_byte_added: 0.02e-9, multicast: false };
+    pub const NETWORK: Self = Self {
+        per_step: 3e-6,
+        per_message: 1e-6,
+        per_byte: 0.08e-9,
+        per_byte_added: 0.02e-9,
+        multicast: false,
+    };
 }
 
 /// The busiest rank's work, summed over the steps. Volumes are in blocks.
@@ -68,7 +78,10 @@ impl Cost {
     pub fn estimate(algorithm: Algorithm, collective: Collective) -> Option<Self> {
         let (n, root) = (collective.ranks(), collective.root());
         let sample = [0, 1, 2, n / 2, n - 1].map(|position| (root + position) % n);
-        let parts: Vec<_> = sample.iter().map(|&rank| algorithm.generate_part(collective, rank).ok()).collect::<Option<_>>()?;
+        let parts: Vec<_> = sample
+            .iter()
+            .map(|&rank| algorithm.generate_part(collective, rank).ok())
+            .collect::<Option<_>>()?;
         Some(Self::of_parts(&parts.iter().zip(sample.map(|rank| Some(rank as u32))).collect::<Vec<_>>()))
     }
 

@@ -206,7 +206,8 @@ impl<'a> SymbolicRun<'a> {
         let expected = self.flow.values[operands[operands.len() - 1] as usize].piece;
         operands.iter().try_for_each(|&operand| self.check_piece(operand, expected))?;
         operands.sort_unstable_by_key(|&operand| self.sums.lowest_rank(self.sum(operand)));
-        let terms: smallvec::SmallVec<[SumId; 8]> = operands.iter().map(|&operand| self.sum(operand)).collect();
+        let terms: smallvec::SmallVec<[SumId; 8]> =
+            operands.iter().map(|&operand| self.sum(operand)).collect();
         let sum = self.sums.add(&terms).map_err(Flaw::AddedTwice)?;
         Ok(self.push(rank, step, piece, sum, operands))
     }
@@ -216,7 +217,8 @@ impl<'a> SymbolicRun<'a> {
         if found == expected {
             return Ok(());
         }
-        let name = |piece: Piece| self.schedule.collective.describe(piece.block_id as usize, piece.chunk as usize);
+        let name =
+            |piece: Piece| self.schedule.collective.describe(piece.block_id as usize, piece.chunk as usize);
         Err(Flaw::WrongData { expected: name(expected), found: name(found) })
     }
 
@@ -277,7 +279,9 @@ impl<'a> SymbolicRun<'a> {
         let present: Vec<_> = self.sums.ranks(sum).collect();
         Err(match present.iter().find(|rank| !expected.contains(rank)) {
             Some(&stranger) => Flaw::Includes(stranger),
-            None => Flaw::Lacks(expected.clone().filter(|rank| present.binary_search(rank).is_err()).collect()),
+            None => {
+                Flaw::Lacks(expected.clone().filter(|rank| present.binary_search(rank).is_err()).collect())
+            }
         })
     }
 }

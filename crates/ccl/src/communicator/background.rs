@@ -52,7 +52,10 @@ impl Communicator {
     /// assert_eq!(request.wait()?, [0, 0, 1, 1, 2, 2]);
     /// # Ok(()) }).unwrap();
     /// ```
-    pub fn spawn<R: Send + 'static>(&self, calls: impl FnOnce(&Self) -> Result<R> + Send + 'static) -> Request<R> {
+    pub fn spawn<R: Send + 'static>(
+        &self,
+        calls: impl FnOnce(&Self) -> Result<R> + Send + 'static,
+    ) -> Request<R> {
         let outcome = Outcome::default();
         let destination = outcome.clone();
         let job: Job = Box::new(move |comm| {
@@ -71,7 +74,11 @@ impl Communicator {
     }
 
     /// Starts a [`broadcast`](Self::broadcast).
-    pub fn ibroadcast<T: Element, B: AsMut<[T]> + Send + 'static>(&self, mut data: B, root: usize) -> Request<B> {
+    pub fn ibroadcast<T: Element, B: AsMut<[T]> + Send + 'static>(
+        &self,
+        mut data: B,
+        root: usize,
+    ) -> Request<B> {
         self.spawn(move |comm| comm.broadcast(data.as_mut(), root).map(|()| data))
     }
 
@@ -87,7 +94,8 @@ impl Communicator {
         let background = match self.background.get() {
             Some(background) => background,
             None => {
-                let started = Background::start(self.mailbox.clone()).map_err(|error| self.group().fail(error))?;
+                let started =
+                    Background::start(self.mailbox.clone()).map_err(|error| self.group().fail(error))?;
                 self.background.get_or_init(|| started)
             }
         };
@@ -113,7 +121,10 @@ impl Background {
         let background = Arc::new(Self { mailbox, queue: Mutex::default(), changed: Condvar::new() });
         let worker = background.clone();
         let serve = move || worker.work_until(|queue| (queue.closed && queue.jobs.is_empty()).then_some(()));
-        std::thread::Builder::new().name("tutti-worker".into()).spawn(serve).map_err(Error::system("start a thread"))?;
+        std::thread::Builder::new()
+            .name("tutti-worker".into())
+            .spawn(serve)
+            .map_err(Error::system("start a thread"))?;
         Ok(background)
     }
 

@@ -151,14 +151,17 @@ impl Communicator {
     fn call_per_rank<T: Element>(&self, kind: Kind, len: usize) -> Result<Call> {
         let ranks = self.size();
         if !len.is_multiple_of(ranks) {
-            let problem = format!("{kind} cannot cut {len} elements into {ranks} equal blocks; {kind}v takes uneven ones");
+            let problem = format!(
+                "{kind} cannot cut {len} elements into {ranks} equal blocks; {kind}v takes uneven ones"
+            );
             return Err(self.refuse(problem));
         }
         Ok(call::<T>(kind, len / ranks))
     }
 
     fn call_with_blocks_at<T: Element>(&self, kind: Kind, root: usize, len: usize) -> Result<Call> {
-        let call = if self.rank() == root { self.call_per_rank::<T>(kind, len)? } else { call::<T>(kind, len) };
+        let call =
+            if self.rank() == root { self.call_per_rank::<T>(kind, len)? } else { call::<T>(kind, len) };
         Ok(Call { root, ..call })
     }
 }

@@ -5,7 +5,14 @@ use crate::shm::{Direction, Message};
 use crate::{Element, Result};
 
 fn message<T: Element>(direction: Direction, buffer: *mut [T], peer: usize, tag: u32) -> Message {
-    Message { direction, peer, tag, dtype: T::DTYPE, buffer: buffer.cast(), bytes: buffer.len() * size_of::<T>() }
+    Message {
+        direction,
+        peer,
+        tag,
+        dtype: T::DTYPE,
+        buffer: buffer.cast(),
+        bytes: buffer.len() * size_of::<T>(),
+    }
 }
 
 fn outgoing<T: Element>(data: &[T], to: usize, tag: u32) -> Message {
@@ -36,7 +43,14 @@ impl Communicator {
     }
 
     /// A [`send`](Self::send) and a [`recv`](Self::recv) at the same time.
-    pub fn sendrecv<T: Element>(&self, data: &[T], to: usize, buffer: &mut [T], from: usize, tag: u32) -> Result<usize> {
+    pub fn sendrecv<T: Element>(
+        &self,
+        data: &[T],
+        to: usize,
+        buffer: &mut [T],
+        from: usize,
+        tag: u32,
+    ) -> Result<usize> {
         let both = [outgoing(data, to, tag), message(Direction::In, buffer, from, tag)];
         // SAFETY: both are borrowed for the call, and a send only reads its buffer.
         let [_, bytes] = unsafe { self.mailbox.transfer(both) }?;
@@ -44,16 +58,32 @@ impl Communicator {
     }
 
     /// Starts a [`send`](Self::send) that goes on in the background. The request gives `data` back.
-    pub fn isend<T: Element, B: AsRef<[T]> + Send + 'static>(&self, data: B, to: usize, tag: u32) -> Request<B> {
+    pub fn isend<T: Element, B: AsRef<[T]> + Send + 'static>(
+        &self,
+        data: B,
+        to: usize,
+        tag: u32,
+    ) -> Request<B> {
         // SAFETY: the message's buffer is a borrow of the value that the request owns.
-        unsafe { Request::message(&self.mailbox, data, |data| outgoing((*data).as_ref(), to, tag), |data, _| data) }
+        unsafe {
+            Request::message(&self.mailbox, data, |data| outgoing((*data).as_ref(), to, tag), |data, _| data)
+        }
     }
 
     /// Starts a [`recv`](Self::recv) that goes on in the background. The request gives `buffer`
     /// back, with the number of elements received.
-    pub fn irecv<T: Element, B: AsMut<[T]> + Send + 'static>(&self, buffer: B, from: usize, tag: u32) -> Request<(B, usize)> {
+    pub fn irecv<T: Element, B: AsMut<[T]> + Send + 'static>(
+        &self,
+        buffer: B,
+        from: usize,
+        tag: u32,
+    ) -> Request<(B, usize)> {
         let describe = |buffer: &mut B| message(Direction::In, buffer.as_mut(), from, tag);
         // SAFETY: the message's buffer is a borrow of the value that the request owns.
-        unsafe { Request::message(&self.mailbox, buffer, describe, |buffer, bytes| (buffer, bytes / size_of::<T>())) }
+        unsafe {
+            Request::message(&self.mailbox, buffer, describe, |buffer, bytes| {
+                (buffer, bytes / size_of::<T>())
+            })
+        }
     }
 }

@@ -84,7 +84,8 @@ impl Communicator {
         let rank = |comm: Self| rank(&comm).map_err(|error| comm.group().fail(error));
         std::thread::scope(|scope| {
             let start = |comm| std::thread::Builder::new().spawn_scoped(scope, move || rank(comm));
-            let threads: Vec<_> = Self::threads(size, &Settings::from_env()?)?.into_iter().map(start).collect();
+            let threads: Vec<_> =
+                Self::threads(size, &Settings::from_env()?)?.into_iter().map(start).collect();
             let outcomes: Vec<_> = (threads.into_iter())
                 .map(|thread| {
                     let outcome = thread.map_err(Error::system("start a thread"))?.join();
@@ -112,10 +113,16 @@ impl Communicator {
         let rank = ranks.iter().position(|&rank| rank == self.rank()).expect("a rank has its own color");
 
         let group = self.group();
-        let reserved = if rank == 0 { group.memory().reserve(Layout::bytes(ranks.len())) } else { Ok(Extent::default()) };
+        let reserved = if rank == 0 {
+            group.memory().reserve(Layout::bytes(ranks.len()))
+        } else {
+            Ok(Extent::default())
+        };
         let reserved = reserved.map_err(|error| group.fail(error))?;
         let [offset, len] = self.exchange(Form::Split, [reserved.offset, reserved.len as u64])?[ranks[0]];
-        let subgroup = group.subgroup(Extent { offset, len: len as usize }, rank, &ranks).map_err(|error| group.fail(error))?;
+        let subgroup = group
+            .subgroup(Extent { offset, len: len as usize }, rank, &ranks)
+            .map_err(|error| group.fail(error))?;
         // Otherwise a rank that could not join would leave the others waiting in the new group.
         self.exchange(Form::Split, [0])?;
         Ok(Self::new(subgroup))
@@ -183,7 +190,10 @@ impl Communicator {
         let schedule = schedule.into();
         let collective = schedule.collective;
         if collective.ranks() != self.size() {
-            return Err(Error::Invalid(format!("the schedule is for {collective}, but there are {}", self.size())));
+            return Err(Error::Invalid(format!(
+                "the schedule is for {collective}, but there are {}",
+                self.size()
+            )));
         }
         self.with_engine(|engine| engine.choose(collective.kind(), Some(Source::Custom(schedule))))
     }
@@ -199,6 +209,16 @@ impl Communicator {
         self.with_engine(|engine| engine.direct_schedule(&Call { root, ..Call::new(kind, dtype, count) }))?
     }
 
+    /// The number of collective calls so far, by which errors name a call.
+    pub fn calls_made(&self) -> u64 {
+        self.with_engine(|engine| engine.sequence()).unwrap_or_default()
+    }
+
+    /// Returns the communicator's error, if any of its ranks has failed.
+    pub fn check(&self) -> Result<()> {
+        self.group().check(u64::MAX)
+    }
+
     /// A handle by which any thread can fail this communicator.
     pub fn abort_handle(&self) -> AbortHandle {
         AbortHandle(Arc::downgrade(&self.mailbox))
@@ -209,7 +229,13 @@ impl Communicator {
     pub(crate) fn new(group: Group) -> Self {
         let mailbox = Mailbox::new(group);
         let engine = RefCell::new(Some(Box::new(Engine::new(mailbox.clone()))));
-        Self { mailbox, engine, background: OnceCell::new(), count_table: RefCell::default(), owns_rank: true }
+        Self {
+            mailbox,
+            engine,
+            background: OnceCell::new(),
+            count_table: RefCell::default(),
+            owns_rank: true,
+        }
     }
 
     /// Ends start-up.
@@ -256,13 +282,21 @@ impl Communicator {
 
     /// Runs a call whose smaller buffer is this rank's block of the larger, and returns the output.
     #[inline]
-    fn run_in_place<'a, T: Element>(&self, call: Call, counts: Counts, data: &'a mut [T]) -> Result<&'a mut [T]> {
+    fn run_in_place<'a, T: Element>(
+        &self,
+        call: Call,
+        counts: Counts,
+        data: &'a mut [T],
+    ) -> Result<&'a mut [T]> {
         let ranges = tutti_schedule::Collective::rooted(call.kind, self.size(), call.root)
             .map(|collective| counts.in_place_ranges(collective, self.rank()));
         let [input, output] = ranges.map_err(|error| self.refuse(error.to_string()))?;
         let needed = input.end.max(output.end);
         if data.len() != needed {
-            return Err(self.refuse(format!("{call} needs a buffer of {needed} elements on this rank, not {}", data.len())));
+            return Err(self.refuse(format!(
+                "{call} needs a buffer of {needed} elements on this rank, not {}",
+                data.len()
+            )));
         }
         let start = data.as_mut_ptr();
         let buffers = Buffers {

@@ -94,7 +94,8 @@ impl<R> Request<R> {
             State::Refused(error) => Err(error),
             State::Job(background, outcome) => background.work_until(|_| lock(&outcome).take())?,
             State::Message(mut parcel, finish) => {
-                let (bytes, owner) = parcel.mailbox.wait(parcel.ticket.take().expect("it is used only here"))?;
+                let (bytes, owner) =
+                    parcel.mailbox.wait(parcel.ticket.take().expect("it is used only here"))?;
                 Ok(finish(owner.expect("a non-blocking message has an owner"), bytes))
             }
         }

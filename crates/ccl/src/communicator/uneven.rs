@@ -23,12 +23,27 @@ impl Communicator {
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) with uneven blocks.
-    pub fn reduce_scatterv<'a, T: Element>(&self, data: &'a mut [T], counts: &[usize], op: Op) -> Result<&'a mut [T]> {
-        self.run_in_place(Call { op, ..self.uneven::<T>(Kind::ReduceScatter, counts)? }, Counts::Uneven(counts), data)
+    pub fn reduce_scatterv<'a, T: Element>(
+        &self,
+        data: &'a mut [T],
+        counts: &[usize],
+        op: Op,
+    ) -> Result<&'a mut [T]> {
+        self.run_in_place(
+            Call { op, ..self.uneven::<T>(Kind::ReduceScatter, counts)? },
+            Counts::Uneven(counts),
+            data,
+        )
     }
 
     /// [`reduce_scatter_into`](Self::reduce_scatter_into) with uneven blocks.
-    pub fn reduce_scatterv_into<T: Element>(&self, input: &[T], output: &mut [T], counts: &[usize], op: Op) -> Result<()> {
+    pub fn reduce_scatterv_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        counts: &[usize],
+        op: Op,
+    ) -> Result<()> {
         let call = Call { op, ..self.uneven::<T>(Kind::ReduceScatter, counts)? };
         self.run_into(call, Counts::Uneven(counts), input, output)
     }
@@ -40,18 +55,39 @@ impl Communicator {
     }
 
     /// [`gather_into`](Self::gather_into) with uneven blocks.
-    pub fn gatherv_into<T: Element>(&self, input: &[T], output: &mut [T], counts: &[usize], root: usize) -> Result<()> {
+    pub fn gatherv_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        counts: &[usize],
+        root: usize,
+    ) -> Result<()> {
         let call = Call { root, ..self.uneven::<T>(Kind::Gather, counts)? };
         self.run_into(call, Counts::Uneven(counts), input, self.only_at(root, output))
     }
 
     /// [`scatter`](Self::scatter) with uneven blocks.
-    pub fn scatterv<'a, T: Element>(&self, data: &'a mut [T], counts: &[usize], root: usize) -> Result<&'a mut [T]> {
-        self.run_in_place(Call { root, ..self.uneven::<T>(Kind::Scatter, counts)? }, Counts::Uneven(counts), data)
+    pub fn scatterv<'a, T: Element>(
+        &self,
+        data: &'a mut [T],
+        counts: &[usize],
+        root: usize,
+    ) -> Result<&'a mut [T]> {
+        self.run_in_place(
+            Call { root, ..self.uneven::<T>(Kind::Scatter, counts)? },
+            Counts::Uneven(counts),
+            data,
+        )
     }
 
     /// [`scatter_into`](Self::scatter_into) with uneven blocks.
-    pub fn scatterv_into<T: Element>(&self, input: &[T], output: &mut [T], counts: &[usize], root: usize) -> Result<()> {
+    pub fn scatterv_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        counts: &[usize],
+        root: usize,
+    ) -> Result<()> {
         let call = Call { root, ..self.uneven::<T>(Kind::Scatter, counts)? };
         self.run_into(call, Counts::Uneven(counts), self.only_at(root, input), output)
     }
@@ -85,7 +121,9 @@ impl Communicator {
     fn uneven<T: Element>(&self, kind: Kind, counts: &[usize]) -> Result<Call> {
         if counts.len() != self.size() {
             let (ranks, given) = (self.size(), counts.len());
-            return Err(self.refuse(format!("{kind}v needs a count for each of the {ranks} ranks, not {given}")));
+            return Err(
+                self.refuse(format!("{kind}v needs a count for each of the {ranks} ranks, not {given}"))
+            );
         }
         Ok(uneven_call::<T>(kind, counts))
     }
@@ -109,7 +147,7 @@ impl Communicator {
                 format!("alltoallv sending {} elements to rank {to}", sent(from, to)),
                 format!("alltoallv expecting {} from rank {from}", expected(from, to)),
             ];
-            let sequence = self.with_engine(|engine| engine.sequence())?;
+            let sequence = self.calls_made();
             return Err(self.group().fail(Error::Mismatch { sequence, ranks: [from, to], calls }));
         }
         (0..n).for_each(|from| table.copy_within(2 * n * from..2 * n * from + n, n * from));

@@ -34,7 +34,10 @@ impl Bell {
         let state = self.0.load(Ordering::Relaxed);
         // The increment clears the sleeper's bit and carries into the count.
         if state & SOMEONE_SLEEPS != 0
-            && self.0.compare_exchange(state, state.wrapping_add(1), Ordering::Release, Ordering::Relaxed).is_ok()
+            && self
+                .0
+                .compare_exchange(state, state.wrapping_add(1), Ordering::Release, Ordering::Relaxed)
+                .is_ok()
         {
             futex_wake(&self.0);
         }

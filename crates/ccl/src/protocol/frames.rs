@@ -86,7 +86,14 @@ pub(crate) struct Cursor {
 
 impl Cursor {
     pub fn new(rank: usize, ranks: usize) -> Self {
-        Self { rank, frame: Frame::default(), unchecked: None, seen: vec![0; ranks], strangers: 0, owes_ring: false }
+        Self {
+            rank,
+            frame: Frame::default(),
+            unchecked: None,
+            seen: vec![0; ranks],
+            strangers: 0,
+            owes_ring: false,
+        }
     }
 
     /// The number of the open frame, or of the last one.

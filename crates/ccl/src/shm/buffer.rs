@@ -63,10 +63,12 @@ impl Heap {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the pages lie in a live buffer, and are replaced in one step by a copy of themselves.
         _ = unsafe {
-            rustix::mm::mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE).and_then(|copy| {
-                std::ptr::copy_nonoverlapping(first, copy.cast(), len);
-                rustix::mm::mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, first.cast())
-            })
+            rustix::mm::mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE).and_then(
+                |copy| {
+                    std::ptr::copy_nonoverlapping(first, copy.cast(), len);
+                    rustix::mm::mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, first.cast())
+                },
+            )
         };
     }
 }
@@ -77,10 +79,14 @@ impl<T: Element> SharedBuffer<T> {
         let system = rustix::system::sysinfo();
         let installed = (system.totalram + system.totalswap) as usize * system.mem_unit as usize;
         let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= installed).ok_or_else(|| {
-            Error::Invalid(format!("{len} x {} is more than this machine's {installed} bytes of memory", T::DTYPE))
+            Error::Invalid(format!(
+                "{len} x {} is more than this machine's {installed} bytes of memory",
+                T::DTYPE
+            ))
         })?;
         let mapping = heap.memory.map(heap.memory.reserve(bytes)?)?;
-        let buffer = Self { heap: heap.clone(), mapping, len, birthplace: Birthplace::here(), elements: PhantomData };
+        let buffer =
+            Self { heap: heap.clone(), mapping, len, birthplace: Birthplace::here(), elements: PhantomData };
         heap.memory.commit(buffer.mapping.extent)?;
         buffer.mapping.use_huge_pages();
         buffer.mapping.populate();

@@ -144,7 +144,11 @@ impl Exchange {
 
     /// The peers of the operations that are not done.
     pub fn awaited_peers(&self) -> std::collections::BTreeSet<usize> {
-        self.operations.iter().filter(|operation| !operation.is_done()).map(|operation| operation.message.peer).collect()
+        self.operations
+            .iter()
+            .filter(|operation| !operation.is_done())
+            .map(|operation| operation.message.peer)
+            .collect()
     }
 
     /// Uses up a ticket, and returns the bytes that were moved. An unfinished operation is cancelled,
@@ -246,7 +250,8 @@ impl Exchange {
         let Some(position) = kept.iter().position(|(envelope, _)| envelope.tag == message.tag) else {
             return Ok(false);
         };
-        let wants = |other: &Operation| other.is_open_receive(message.peer) && other.message.tag == message.tag;
+        let wants =
+            |other: &Operation| other.is_open_receive(message.peer) && other.message.tag == message.tag;
         if self.operations.iter().position(wants) != Some(index) {
             return Ok(false);
         }
@@ -282,12 +287,19 @@ impl Exchange {
             Some(arriving) => arriving,
             None => (self.destination(from, &envelope)?, 0),
         };
-        let len = if envelope.lent { envelope.bytes } else { channel.capacity().min(envelope.bytes - arrived) };
+        let len =
+            if envelope.lent { envelope.bytes } else { channel.capacity().min(envelope.bytes - arrived) };
         let target = destination.message().buffer;
         // SAFETY: the destination has room for the whole message, and the cell holds what the envelope says.
         unsafe {
             if envelope.lent {
-                self.fetch(group, from, channel.data(cell, size_of::<Loan>()).cast::<Loan>().read(), target, len)?;
+                self.fetch(
+                    group,
+                    from,
+                    channel.data(cell, size_of::<Loan>()).cast::<Loan>().read(),
+                    target,
+                    len,
+                )?;
             } else {
                 copy(channel.data(cell, len), target.add(arrived), len, Stores::Cached);
             }
@@ -296,7 +308,9 @@ impl Exchange {
         group.layout.desk(from).mail.ring();
 
         match destination {
-            _ if arrived + len < envelope.bytes => self.peers[from].arriving = Some((destination, arrived + len)),
+            _ if arrived + len < envelope.bytes => {
+                self.peers[from].arriving = Some((destination, arrived + len))
+            }
             Destination::Kept(data, _) => self.peers[from].kept.push_back((envelope, data)),
             Destination::Receive(ticket, _) => {
                 let index = self.index_of(ticket);
@@ -309,7 +323,9 @@ impl Exchange {
     /// The earliest receive for a new message, or else memory to keep it in.
     fn destination(&mut self, from: usize, envelope: &Envelope) -> Result<Destination> {
         let overtakes = self.peers[from].kept.iter().any(|(kept, _)| kept.tag == envelope.tag);
-        let wants = |operation: &&mut Operation| operation.is_open_receive(from) && operation.message.tag == envelope.tag;
+        let wants = |operation: &&mut Operation| {
+            operation.is_open_receive(from) && operation.message.tag == envelope.tag
+        };
         if let Some(operation) = self.operations.iter_mut().find(wants).filter(|_| !overtakes) {
             check_fit(envelope, &operation.message)?;
             operation.stage = Stage::Matched;
@@ -317,8 +333,10 @@ impl Exchange {
         }
         let Envelope { bytes, tag, dtype, .. } = *envelope;
         let action = format_args!("keep an early message of {bytes} bytes from rank {from}");
-        let mut data = bytemuck::try_zeroed_vec(bytes).map_err(|()| Error::system(action)("out of memory"))?;
-        let message = Message { direction: Direction::In, peer: from, tag, dtype, buffer: data.as_mut_ptr(), bytes };
+        let mut data =
+            bytemuck::try_zeroed_vec(bytes).map_err(|()| Error::system(action)("out of memory"))?;
+        let message =
+            Message { direction: Direction::In, peer: from, tag, dtype, buffer: data.as_mut_ptr(), bytes };
         Ok(Destination::Kept(data, message))
     }
 
@@ -326,8 +344,16 @@ impl Exchange {
     ///
     /// # Safety
     /// `target` must be valid for writing `bytes`, and the loan be of so many.
-    unsafe fn fetch(&mut self, group: &Group, from: usize, loan: Loan, target: *mut u8, bytes: usize) -> Result<()> {
-        let (alarm, visit) = (&group.layout.notice().alarm, &group.status(group.rank).visits[Visitor::Message as usize]);
+    unsafe fn fetch(
+        &mut self,
+        group: &Group,
+        from: usize,
+        loan: Loan,
+        target: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        let (alarm, visit) =
+            (&group.layout.notice().alarm, &group.status(group.rank).visits[Visitor::Message as usize]);
         self.mappings.trim();
         let source = match group.one_process || from == group.rank {
             true => std::ptr::with_exposed_provenance_mut(loan.address),
@@ -347,7 +373,11 @@ impl Exchange {
         }
         let trusted = alarm.admits(u64::MAX);
         visit.end();
-        if trusted { outcome.map_err(|error| group.explain_failed_read(from, error)) } else { group.check(u64::MAX) }
+        if trusted {
+            outcome.map_err(|error| group.explain_failed_read(from, error))
+        } else {
+            group.check(u64::MAX)
+        }
     }
 }
 

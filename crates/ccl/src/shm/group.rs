@@ -59,7 +59,13 @@ impl Group {
         Ok(group)
     }
 
-    fn join(heap: Arc<Heap>, extent: Extent, rank: usize, members: Vec<Member>, settings: Settings) -> Result<Self> {
+    fn join(
+        heap: Arc<Heap>,
+        extent: Extent,
+        rank: usize,
+        members: Vec<Member>,
+        settings: Settings,
+    ) -> Result<Self> {
         Ok(Self {
             rank,
             layout: Layout::new(heap.memory.map(extent)?, members.len()),
@@ -181,7 +187,8 @@ impl Group {
     #[cold]
     pub fn take_back(&self, visitor: Visitor, written: (*mut u8, usize)) {
         let began = Instant::now();
-        let visiting = |rank| self.status(rank).visits[visitor as usize].is_under_way() && self.loss_of(rank).is_none();
+        let visiting =
+            |rank| self.status(rank).visits[visitor as usize].is_under_way() && self.loss_of(rank).is_none();
         // A thread always comes back to see the alarm, but a process may be frozen. Such a reader
         // will distrust what it has read, and such a writer is left with pages that no longer matter.
         while (0..self.size()).any(visiting) {
@@ -196,10 +203,14 @@ impl Group {
     #[cold]
     pub fn explain_failed_read(&self, rank: usize, error: Error) -> Error {
         // A dying process loses its memory before its locks.
-        (0..50).find_map(|_| self.loss_of(rank).or_else(|| {
-            std::thread::sleep(Duration::from_millis(10));
-            None
-        })).unwrap_or(error)
+        (0..50)
+            .find_map(|_| {
+                self.loss_of(rank).or_else(|| {
+                    std::thread::sleep(Duration::from_millis(10));
+                    None
+                })
+            })
+            .unwrap_or(error)
     }
 }
 

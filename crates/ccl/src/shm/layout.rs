@@ -74,7 +74,9 @@ const CHANNELS_START: usize = SLOTS_START + DEPTH * SLOT_BYTES;
 
 impl Layout {
     fn rank_bytes(ranks: usize) -> usize {
-        (CHANNELS_START + ranks * ChannelShape::new(ranks).bytes()).next_multiple_of(PAGE) + PAGE + DEPTH * 128 * 3
+        (CHANNELS_START + ranks * ChannelShape::new(ranks).bytes()).next_multiple_of(PAGE)
+            + PAGE
+            + DEPTH * 128 * 3
     }
 
     pub fn bytes(ranks: usize) -> usize {

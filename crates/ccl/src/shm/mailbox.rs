@@ -32,9 +32,13 @@ impl Mailbox {
     fn admit(&self, messages: &[Message]) -> Result<MutexGuard<'_, State>> {
         let group = &self.group;
         group.birthplace.check()?;
-        if let Some(Message { direction, peer, .. }) = messages.iter().find(|message| message.peer >= group.size()) {
+        if let Some(Message { direction, peer, .. }) =
+            messages.iter().find(|message| message.peer >= group.size())
+        {
             let last = group.size() - 1;
-            return Err(group.fail(Error::Invalid(format!("{direction}: rank {peer} is out of range: ranks are 0 to {last}"))));
+            return Err(group.fail(Error::Invalid(format!(
+                "{direction}: rank {peer} is out of range: ranks are 0 to {last}"
+            ))));
         }
         // A receive may still get what a peer sent before that peer failed.
         if group.has_failed_here() || messages.iter().any(|message| message.direction == Direction::Out) {
@@ -62,7 +66,8 @@ impl Mailbox {
         let mut state = self.admit(&[message])?;
         if !state.has_courier {
             let mailbox = self.clone();
-            let courier = std::thread::Builder::new().name("tutti-courier".into()).spawn(move || mailbox.serve());
+            let courier =
+                std::thread::Builder::new().name("tutti-courier".into()).spawn(move || mailbox.serve());
             courier.map_err(|error| self.group.fail(Error::system("start a thread")(error)))?;
             state.has_courier = true;
         }
@@ -104,8 +109,13 @@ impl Mailbox {
         state.exchange.is_busy()
     }
 
-    fn finish<const N: usize>(&self, state: MutexGuard<State>, tickets: [Ticket; N]) -> Result<[(usize, Keep); N]> {
-        let unfinished = |exchange: &mut Exchange| Ok(tickets.iter().find_map(|&ticket| exchange.unfinished(ticket)));
+    fn finish<const N: usize>(
+        &self,
+        state: MutexGuard<State>,
+        tickets: [Ticket; N],
+    ) -> Result<[(usize, Keep); N]> {
+        let unfinished =
+            |exchange: &mut Exchange| Ok(tickets.iter().find_map(|&ticket| exchange.unfinished(ticket)));
         let mut state = match self.drive(state, unfinished) {
             Ok(state) => state,
             Err(error) => {
@@ -130,7 +140,9 @@ impl Mailbox {
         let mut last_straw = None;
         loop {
             let moved = self.progress(&mut state)?;
-            let Some(Message { direction, peer, tag, .. }) = unfinished(&mut state.exchange)? else { return Ok(state) };
+            let Some(Message { direction, peer, tag, .. }) = unfinished(&mut state.exchange)? else {
+                return Ok(state);
+            };
             if moved {
                 (patience, last_straw) = (Patience::default(), None);
             } else if let Some(error) = last_straw {
@@ -150,7 +162,7 @@ impl Mailbox {
                 };
                 last_straw = group.check(u64::MAX).err().or_else(|| {
                     let late = waited? >= group.settings.timeout;
- group.loss_of(peer).or_else(|| late.then(timeout))
+                    group.loss_of(peer).or_else(|| late.then(timeout))
                 });
                 state = lock(&self.state);
             }
@@ -187,7 +199,9 @@ impl Mailbox {
     pub(super) fn keep_next_from(&self, sender: usize) -> Result<()> {
         let mut begun = false;
         let rest_of_message = |exchange: &mut Exchange| {
-            while (!begun || exchange.arriving_from(sender).is_some()) && exchange.receive_cell(&self.group, sender)? {
+            while (!begun || exchange.arriving_from(sender).is_some())
+                && exchange.receive_cell(&self.group, sender)?
+            {
                 begun = true;
             }
             begun = true;
@@ -201,7 +215,8 @@ impl Mailbox {
         let mut patience = Patience::default();
         loop {
             let idle = |state: &mut State| !state.closed && !state.exchange.is_busy();
-            let mut state = self.courier_bell.wait_while(lock(&self.state), idle).unwrap_or_else(PoisonError::into_inner);
+            let mut state =
+                self.courier_bell.wait_while(lock(&self.state), idle).unwrap_or_else(PoisonError::into_inner);
             if state.closed || self.group.check(u64::MAX).is_err() {
                 return;
             }
@@ -211,7 +226,8 @@ impl Mailbox {
             if moved {
                 patience = Patience::default();
             } else if self.rest_for_mail(&mut patience, |exchange| !exchange.is_busy()).is_some()
-                && let Some((peer, loss)) = awaited.into_iter().find_map(|peer| Some((peer, self.group.loss_of(peer)?)))
+                && let Some((peer, loss)) =
+                    awaited.into_iter().find_map(|peer| Some((peer, self.group.loss_of(peer)?)))
             {
                 let mut state = lock(&self.state);
                 if self.progress(&mut state) == Ok(false) && state.exchange.awaited_peers().contains(&peer) {

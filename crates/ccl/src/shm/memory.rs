@@ -42,15 +42,19 @@ impl Mapping {
         let slack = if extent.len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
         // SAFETY: only the range that is reserved here is mapped over or unmapped.
         let start = unsafe {
-            rustix::mm::mmap_anonymous(at, extent.len + slack, ProtFlags::empty(), MapFlags::PRIVATE).and_then(|room| {
-                let before = if slack == 0 { 0 } else { room.align_offset(HUGE_PAGE) };
-                let (start, flags) = (room.add(before), MapFlags::SHARED | MapFlags::FIXED);
-                _ = rustix::mm::munmap(room, before);
-                _ = rustix::mm::munmap(start.add(extent.len), slack - before);
-                rustix::mm::mmap(start, extent.len, access, flags, file, extent.offset)
-            })
+            rustix::mm::mmap_anonymous(at, extent.len + slack, ProtFlags::empty(), MapFlags::PRIVATE)
+                .and_then(|room| {
+                    let before = if slack == 0 { 0 } else { room.align_offset(HUGE_PAGE) };
+                    let (start, flags) = (room.add(before), MapFlags::SHARED | MapFlags::FIXED);
+                    _ = rustix::mm::munmap(room, before);
+                    _ = rustix::mm::munmap(start.add(extent.len), slack - before);
+                    rustix::mm::mmap(start, extent.len, access, flags, file, extent.offset)
+                })
         };
-        Ok(Self { start: NonNull::new(start.map_err(failed)?.cast()).expect("mmap does not return null"), extent })
+        Ok(Self {
+            start: NonNull::new(start.map_err(failed)?.cast()).expect("mmap does not return null"),
+            extent,
+        })
     }
 
     #[inline]
@@ -98,7 +102,8 @@ static JOBS: Mutex<Vec<Weak<JobMemory>>> = Mutex::new(Vec::new());
 
 impl JobMemory {
     pub fn create() -> Result<Arc<Self>> {
-        let file = rustix::fs::memfd_create("tutti", MemfdFlags::CLOEXEC).map_err(Error::system("make shared memory"))?;
+        let file = rustix::fs::memfd_create("tutti", MemfdFlags::CLOEXEC)
+            .map_err(Error::system("make shared memory"))?;
         rustix::fs::ftruncate(&file, HUGE_PAGE as u64).map_err(Error::system("make shared memory"))?;
         Self::open(file)
     }
@@ -127,7 +132,8 @@ impl JobMemory {
         let len = bytes.max(1).next_multiple_of(rustix::param::page_size());
         // SAFETY: the header is an aligned page that lives as long as `self`, used only through this atomic.
         let handed_out = unsafe { AtomicU64::from_ptr(self.header.start().cast()) };
-        let offset = HUGE_PAGE as u64 + handed_out.fetch_add(len.next_multiple_of(HUGE_PAGE) as u64, Ordering::Relaxed);
+        let offset = HUGE_PAGE as u64
+            + handed_out.fetch_add(len.next_multiple_of(HUGE_PAGE) as u64, Ordering::Relaxed);
         // Unlike setting the length, this never shrinks the file when ranks do it at once.
         self.commit(Extent { offset: offset + len as u64 - 1, len: 1 })?;
         Ok(Extent { offset, len })
@@ -135,8 +141,10 @@ impl JobMemory {
 
     /// Gives an extent its memory now, so that a lack of it is an error rather than a signal.
     pub fn commit(&self, Extent { offset, len }: Extent) -> Result<()> {
-        rustix::io::retry_on_intr(|| rustix::fs::fallocate(&self.file, FallocateFlags::empty(), offset, len as u64))
-            .map_err(Error::system(format_args!("allocate {len} bytes of shared memory")))
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(&self.file, FallocateFlags::empty(), offset, len as u64)
+        })
+        .map_err(Error::system(format_args!("allocate {len} bytes of shared memory")))
     }
 
     pub fn map(&self, extent: Extent) -> Result<Mapping> {
@@ -145,7 +153,12 @@ impl JobMemory {
 
     /// Returns an extent's memory to the system, whoever has it mapped.
     pub fn release(&self, Extent { offset, len }: Extent) {
-        _ = rustix::fs::fallocate(&self.file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len as u64);
+        _ = rustix::fs::fallocate(
+            &self.file,
+            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+            offset,
+            len as u64,
+        );
     }
 
     /// Locks the byte that stands for `rank`. The kernel ends the lock when the process dies, and

@@ -60,7 +60,12 @@ impl Patience {
     }
 
     /// Yields or naps once. After a nap it returns how long this wait has been resting.
-    pub(super) fn rest(&mut self, group: &Group, bell: &Bell, ready: impl FnOnce() -> bool) -> Option<Duration> {
+    pub(super) fn rest(
+        &mut self,
+        group: &Group,
+        bell: &Bell,
+        ready: impl FnOnce() -> bool,
+    ) -> Option<Duration> {
         let since = *self.resting_since.get_or_insert_with(Instant::now);
         if since.elapsed() < YIELDING {
             std::thread::yield_now();
@@ -75,7 +80,11 @@ impl Patience {
 impl Mailbox {
     /// Runs `rest` while telling the others whom this rank waits for. If the waits form a cycle
     /// that ends in a send to this rank, takes that message into memory instead.
-    pub(super) fn rest_or_unblock<R: Default>(&self, awaited: Awaited, rest: impl FnOnce() -> R) -> Result<R> {
+    pub(super) fn rest_or_unblock<R: Default>(
+        &self,
+        awaited: Awaited,
+        rest: impl FnOnce() -> R,
+    ) -> Result<R> {
         let group = &self.group;
         let awaits = |rank: usize| &group.status(rank).awaits;
         awaits(group.rank).store(awaited.encode(), Ordering::SeqCst);
@@ -104,7 +113,8 @@ impl Mailbox {
             let quiet_for = monotonic_nanos().saturating_sub(status.heartbeat.load(Ordering::Relaxed));
             status.finished.load(Ordering::Relaxed) < frame && u128::from(quiet_for) > 4 * NAP.as_nanos()
         };
-        let absent: Vec<_> = peers().filter(|&rank| !group.layout.header(rank, frame).has_opened(frame)).collect();
+        let absent: Vec<_> =
+            peers().filter(|&rank| !group.layout.header(rank, frame).has_opened(frame)).collect();
         let absent_and_silent = absent.iter().copied().filter(silent).collect();
         let candidates = [absent_and_silent, peers().filter(silent).collect(), absent];
         candidates.into_iter().find(|ranks| !ranks.is_empty()).unwrap_or_else(|| vec![awaited])
@@ -131,12 +141,19 @@ impl Board for Mailbox {
     }
 
     #[cold]
-    fn rest(&self, patience: &mut Patience, frame: &Frame, rank: usize, changed: impl Fn() -> bool) -> Result<()> {
+    fn rest(
+        &self,
+        patience: &mut Patience,
+        frame: &Frame,
+        rank: usize,
+        changed: impl Fn() -> bool,
+    ) -> Result<()> {
         let group = &self.group;
         group.check(frame.number)?;
         let ready = || changed() || group.layout.notice().alarm.covers(frame.number);
         let awaited = Awaited { rank, to_receive: false };
-        let Some(waited) = self.rest_or_unblock(awaited, || patience.rest(group, self.bell(rank), ready))? else {
+        let Some(waited) = self.rest_or_unblock(awaited, || patience.rest(group, self.bell(rank), ready))?
+        else {
             return Ok(());
         };
         if ready() {

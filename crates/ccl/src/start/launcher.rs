@@ -108,7 +108,8 @@ impl Placement {
                 None => Ok(None),
                 // Going on would quietly make every process a job of its own.
                 Some(_) => Err(Error::Start(
-                    "this launcher is not known; have it set TUTTI_RANK, TUTTI_WORLD_SIZE and TUTTI_ADDR".into(),
+                    "this launcher is not known; have it set TUTTI_RANK, TUTTI_WORLD_SIZE and TUTTI_ADDR"
+                        .into(),
                 )),
             };
         };
@@ -120,7 +121,9 @@ impl Placement {
         };
         if several_hosts {
             let launcher = family.launcher;
-            return Err(Error::Start(format!("{launcher} spread the ranks over several hosts, and Tutti runs on one")));
+            return Err(Error::Start(format!(
+                "{launcher} spread the ranks over several hosts, and Tutti runs on one"
+            )));
         }
         let identity: Vec<_> = match family.launcher {
             Launcher::Hydra => launching_process().into_iter().collect(),
@@ -128,7 +131,10 @@ impl Placement {
         };
         if identity.is_empty() && size > 1 {
             let name = family.identity.first().unwrap_or(&"/proc");
-            return Err(Error::Start(format!("{} is set, but without {name} the ranks cannot find each other", family.rank)));
+            return Err(Error::Start(format!(
+                "{} is set, but without {name} the ranks cannot find each other",
+                family.rank
+            )));
         }
         Ok(Some(Self { rank, size, job: identity.join(" "), launcher: family.launcher }))
     }

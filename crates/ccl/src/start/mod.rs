@@ -62,9 +62,11 @@ pub(crate) fn process(placement: &Placement, settings: &Settings) -> Result<Comm
 fn compare_notes(comm: &Communicator) -> Result<Abilities> {
     let group = comm.group();
     let mut token = [0u8; 8];
-    rustix::rand::getrandom(&mut token, rustix::rand::GetRandomFlags::empty()).map_err(Error::system("get random bytes"))?;
+    rustix::rand::getrandom(&mut token, rustix::rand::GetRandomFlags::empty())
+        .map_err(Error::system("get random bytes"))?;
     let token = std::hint::black_box(&token);
-    let notes = comm.exchange(Form::StartUp, [token.as_ptr().expose_provenance() as u64, u64::from_ne_bytes(*token)])?;
+    let notes = comm
+        .exchange(Form::StartUp, [token.as_ptr().expose_provenance() as u64, u64::from_ne_bytes(*token)])?;
     let readable = |(member, &[address, expected]): (&Member, &[u64; 2])| {
         let mut found = 0u64;
         // SAFETY: the target is `found`.
@@ -74,7 +76,8 @@ fn compare_notes(comm: &Communicator) -> Result<Abilities> {
     let denied = !(group.settings.single_copy && group.members.iter().zip(&notes).all(readable));
 
     let cores = sched_getaffinity(None).map_err(Error::system("read the CPU affinity"))?;
-    let mut flags: Vec<u8> = (0..CpuSet::MAX_CPU).map(|core| cores.is_set(core)).chain([denied]).map(u8::from).collect();
+    let mut flags: Vec<u8> =
+        (0..CpuSet::MAX_CPU).map(|core| cores.is_set(core)).chain([denied]).map(u8::from).collect();
     comm.allreduce(&mut flags, Op::Or)?;
     let single_copy = flags.pop() == Some(0);
     Ok(Abilities { single_copy, crowded: flags.iter().filter(|&&used| used != 0).count() < group.size() })

@@ -34,8 +34,10 @@ enum Note {
 }
 
 pub(super) fn meet(placement: &Placement, timeout: Duration) -> Result<(Arc<JobMemory>, Extent)> {
-    let name = format!("tutti/{}/{:016x}", geteuid().as_raw(), rustc_hash::FxBuildHasher.hash_one(&placement.job));
-    let address = SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(Error::system("name a socket"))?;
+    let name =
+        format!("tutti/{}/{:016x}", geteuid().as_raw(), rustc_hash::FxBuildHasher.hash_one(&placement.job));
+    let address =
+        SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(Error::system("name a socket"))?;
     if placement.rank == 0 { host(placement, &address, timeout) } else { visit(placement, &address, timeout) }
 }
 
@@ -54,7 +56,12 @@ fn send(connection: &OwnedFd, note: &Note, files: &[BorrowedFd]) {
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = net::SendAncillaryBuffer::new(&mut room);
     control.push(net::SendAncillaryMessage::ScmRights(files));
-    _ = net::sendmsg(connection, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+    _ = net::sendmsg(
+        connection,
+        &[IoSlice::new(&bytes)],
+        &mut control,
+        SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
+    );
 }
 
 /// `None` if the connection is closed or says something else than a note.
@@ -72,7 +79,11 @@ fn receive(connection: &OwnedFd) -> Option<(Note, Option<OwnedFd>)> {
 }
 
 /// Which of the sockets have something to read, or `None` once `timeout` has passed since `began`.
-fn readable<'a>(sockets: impl Iterator<Item = &'a OwnedFd>, began: Instant, timeout: Duration) -> Option<Vec<bool>> {
+fn readable<'a>(
+    sockets: impl Iterator<Item = &'a OwnedFd>,
+    began: Instant,
+    timeout: Duration,
+) -> Option<Vec<bool>> {
     let mut polled: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
     loop {
         let left = timeout.checked_sub(began.elapsed())?;
@@ -88,11 +99,19 @@ struct Guest {
     ready: bool,
 }
 
-fn host(placement: &Placement, address: &SocketAddrUnix, timeout: Duration) -> Result<(Arc<JobMemory>, Extent)> {
+fn host(
+    placement: &Placement,
+    address: &SocketAddrUnix,
+    timeout: Duration,
+) -> Result<(Arc<JobMemory>, Extent)> {
     let listener = socket(SocketFlags::NONBLOCK)?;
     match net::bind(&listener, address) {
-        Err(Errno::ADDRINUSE) => return Err(Error::Start("another process is already rank 0 of this job".into())),
-        bound => bound.and_then(|()| net::listen(&listener, 4096)).map_err(Error::system("listen for ranks"))?,
+        Err(Errno::ADDRINUSE) => {
+            return Err(Error::Start("another process is already rank 0 of this job".into()));
+        }
+        bound => {
+            bound.and_then(|()| net::listen(&listener, 4096)).map_err(Error::system("listen for ranks"))?
+        }
     }
     let memory = JobMemory::create()?;
     let extent = memory.reserve(Layout::bytes(placement.size))?;
@@ -103,7 +122,10 @@ fn host(placement: &Placement, address: &SocketAddrUnix, timeout: Duration) -> R
     // Closed first, so that the ranks' next job cannot reach this listener.
     drop(listener);
     let verdict = outcome.clone().map_or_else(Note::Failed, |()| Note::Go);
-    guests.iter().filter(|guest| guest.rank.is_some()).for_each(|guest| send(&guest.connection, &verdict, &[]));
+    guests
+        .iter()
+        .filter(|guest| guest.rank.is_some())
+        .for_each(|guest| send(&guest.connection, &verdict, &[]));
     outcome.map(|()| (memory, extent))
 }
 
@@ -136,7 +158,9 @@ fn admit_all(
             }
         }
         match net::accept_with(listener, SocketFlags::CLOEXEC) {
-            Ok(connection) if is_same_user(&connection) => guests.push(Guest { connection, rank: None, ready: false }),
+            Ok(connection) if is_same_user(&connection) => {
+                guests.push(Guest { connection, rank: None, ready: false })
+            }
             Ok(_) | Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
             Err(error) => return Err(Error::system("accept a rank")(error)),
         }
@@ -144,7 +168,13 @@ fn admit_all(
     Ok(())
 }
 
-fn check_hello(host: &Placement, release: &str, rank: usize, size: usize, duplicate: bool) -> Result<(), String> {
+fn check_hello(
+    host: &Placement,
+    release: &str,
+    rank: usize,
+    size: usize,
+    duplicate: bool,
+) -> Result<(), String> {
     if release != RELEASE {
         Err(format!("rank 0 runs Tutti {RELEASE}, but rank {rank} runs {release}"))
     } else if size != host.size {
@@ -156,7 +186,11 @@ fn check_hello(host: &Placement, release: &str, rank: usize, size: usize, duplic
     }
 }
 
-fn visit(placement: &Placement, address: &SocketAddrUnix, timeout: Duration) -> Result<(Arc<JobMemory>, Extent)> {
+fn visit(
+    placement: &Placement,
+    address: &SocketAddrUnix,
+    timeout: Duration,
+) -> Result<(Arc<JobMemory>, Extent)> {
     let Placement { rank, size, .. } = *placement;
     let timed_out = || Error::Timeout { rank, missing: vec![0], waited: timeout, during: "start-up".into() };
     let began = Instant::now();
@@ -165,9 +199,13 @@ fn visit(placement: &Placement, address: &SocketAddrUnix, timeout: Duration) -> 
         match net::connect(&connection, address) {
             Ok(()) if is_same_user(&connection) => break connection,
             Ok(()) => return Err(Error::Start("another user's process poses as rank 0".into())),
-            Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) if began.elapsed() >= timeout => return Err(timed_out()),
+            Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) if began.elapsed() >= timeout => {
+                return Err(timed_out());
+            }
             Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => {
-                std::thread::sleep((began.elapsed() / 8).clamp(Duration::from_micros(200), Duration::from_millis(50)));
+                std::thread::sleep(
+                    (began.elapsed() / 8).clamp(Duration::from_micros(200), Duration::from_millis(50)),
+                );
             }
             Err(error) => return Err(Error::system("connect to rank 0")(error)),
         }

@@ -86,7 +86,8 @@ impl Builder {
     /// rank's part this takes constant time, which keeps all-pairs algorithms linear.
     pub fn shift(&mut self, distance: usize, mut describe: impl FnMut(&mut Link)) {
         let n = self.ranks();
-        let mut link_from = |builder: &mut Self, from| builder.link(from, (from + distance) % n, &mut describe);
+        let mut link_from =
+            |builder: &mut Self, from| builder.link(from, (from + distance) % n, &mut describe);
         match self.only {
             _ if self.is_full() => {}
             None => (0..n).for_each(|from| link_from(self, from)),

@@ -113,7 +113,8 @@ pub(super) fn halving(b: &mut Builder) {
     let share = |corner: usize, dimension: usize| {
         let stride = 2 << dimension;
         let owners = (corner % stride..cube.corners()).step_by(stride);
-        owners.flat_map(move |owner| if scatters { cube.ranks_at(owner..owner + 1) } else { owner..owner + 1 })
+        owners
+            .flat_map(move |owner| if scatters { cube.ranks_at(owner..owner + 1) } else { owner..owner + 1 })
     };
     let send = |link: &mut Link, step: usize, action: Action, index: usize| {
         link.send(step, action, held(step, input(index), working(link.from, index)), working(link.to, index));

@@ -10,7 +10,8 @@ use crate::{Action, Kind};
 fn along_tree(b: &mut Builder, levels: usize, edge: impl Fn(usize) -> (usize, usize)) {
     let (collective, kind, n, chunks) = (b.collective, b.kind(), b.ranks(), b.chunks);
     let root = collective.root();
-    let working = |rank, chunk| if collective.output_blocks(rank) > 0 { output(chunk) } else { scratch(chunk) };
+    let working =
+        |rank, chunk| if collective.output_blocks(rank) > 0 { output(chunk) } else { scratch(chunk) };
     let (first_step_down, arrival) = if kind.combines() {
         b.seed(chunks, working);
         (levels, Action::Overwrite)
@@ -25,7 +26,12 @@ fn along_tree(b: &mut Builder, levels: usize, edge: impl Fn(usize) -> (usize, us
             b.link(from, to, |link| {
                 for chunk in 0..chunks {
                     let step = first_step + chunk;
-                    link.send(step, action, held(step, input(chunk), working(from, chunk)), working(to, chunk));
+                    link.send(
+                        step,
+                        action,
+                        held(step, input(chunk), working(from, chunk)),
+                        working(to, chunk),
+                    );
                 }
             });
         };
@@ -72,7 +78,8 @@ pub(super) fn binomial_blocks(b: &mut Builder) {
     for position in 1..n {
         let (parent, level) = binomial_edge(levels, position);
         let (child, parent) = ((root + position) % n, (root + parent) % n);
-        let (from, to, step) = if gathers { (child, parent, levels - 1 - level) } else { (parent, child, level) };
+        let (from, to, step) =
+            if gathers { (child, parent, levels - 1 - level) } else { (parent, child, level) };
         b.link(from, to, |link| {
             for below in position..n.min(position + (1 << position.trailing_zeros())) {
                 let block = (root + below) % n;

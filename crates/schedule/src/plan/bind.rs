@@ -37,7 +37,8 @@ impl Counts<'_> {
     /// counts match no buffer.
     #[inline]
     pub fn before(self, collective: Collective, rank: usize, area: Area, index: usize) -> usize {
-        let block_id = if area == Area::Input { Collective::input_block_id } else { Collective::output_block_id };
+        let block_id =
+            if area == Area::Input { Collective::input_block_id } else { Collective::output_block_id };
         match self {
             Self::Even(count) => count.saturating_mul(index),
             Self::Uneven(counts) => {

@@ -121,7 +121,9 @@ impl<'a> Lowering<'a> {
             .filter_map(|(id, value)| Some(((value.rank, value.output_block?, value.piece.chunk), id)))
             .collect();
         for (id, value) in self.ids().zip(&self.flow.values) {
-            let alias = value.input_block.and_then(|block| schedule.collective.alias(value.rank as usize, block as usize));
+            let alias = value
+                .input_block
+                .and_then(|block| schedule.collective.alias(value.rank as usize, block as usize));
             let result = alias.map(|block| results[&(value.rank, block as u32, value.piece.chunk)]);
             self.fates[id as usize].replaced_by = result.filter(|&result| result != id);
         }
@@ -132,9 +134,12 @@ impl<'a> Lowering<'a> {
     fn choose_pushes(&mut self) {
         for id in self.ids() {
             let (value, &[operand]) = (self.value(id), self.operands(id)) else { continue };
-            let allowed = self.access == Access::WriteFirst || self.access == Access::ReadWrite && value.step > 0;
-            self.fates[id as usize].pushed =
-                allowed && value.output_block.is_some() && !self.fate(id).partial && !self.fate(operand).pushed;
+            let allowed =
+                self.access == Access::WriteFirst || self.access == Access::ReadWrite && value.step > 0;
+            self.fates[id as usize].pushed = allowed
+                && value.output_block.is_some()
+                && !self.fate(id).partial
+                && !self.fate(operand).pushed;
         }
     }
 
@@ -231,7 +236,11 @@ impl<'a> Lowering<'a> {
             targets.extend(pushed_to.iter().filter_map(|&copy| self.output_place(copy)));
             waits.extend(pushed_to.iter().map(|&copy| self.ready(self.value(copy).rank)));
             if !targets.is_empty() {
-                visit(value, Fold { piece: value.piece, sources, targets, contributions: value.contributions }, &waits);
+                visit(
+                    value,
+                    Fold { piece: value.piece, sources, targets, contributions: value.contributions },
+                    &waits,
+                );
             }
         }
     }
@@ -273,7 +282,9 @@ impl<'a> Lowering<'a> {
         };
         for (step, mut round) in rounds {
             // Each rank starts with its next neighbour, so that no memory is everybody's first stop.
-            let peer = |fold: &Fold| if fold.sources[0].rank != me { fold.sources[0].rank } else { fold.targets[0].rank };
+            let peer = |fold: &Fold| {
+                if fold.sources[0].rank != me { fold.sources[0].rank } else { fold.targets[0].rank }
+            };
             round.folds.sort_by_key(|fold| peer(fold).wrapping_sub(me));
             tasks.extend(round.own_copies.into_iter().map(Task::Fold));
             tasks.extend(wait(round.waits));

@@ -1,0 +1,60 @@
+//! The `tutti` command. It translates arguments and results; the work is done in the libraries.
+
+mod bench;
+mod failure;
+mod files;
+mod launch;
+mod pinning;
+mod schedules;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Fast, checked collective communication.
+///
+/// Exit status: 0 success, 1 a failed or negative result, 2 bad usage or input, 3 out of time.
+#[derive(Parser)]
+#[command(name = "tutti", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Time and check collectives, in Tutti and in MPI
+    Bench(bench::Arguments),
+    /// Start a program as the ranks of a job on this machine
+    Run(launch::Arguments),
+    /// Generate the schedule of an algorithm
+    Plan(schedules::Plan),
+    /// Prove a schedule file right, or say where it is wrong
+    Verify(schedules::Verify),
+    /// Print a schedule file step by step
+    Show(schedules::Show),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Bench(arguments) => arguments.run(),
+        Command::Run(arguments) => arguments.run(),
+        Command::Plan(arguments) => arguments.run(),
+        Command::Verify(arguments) => arguments.run(),
+        Command::Show(arguments) => arguments.run(),
+    };
+    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}
+
+/// A parser for the names of an enumeration, which also lists them when the name is wrong.
+fn named<T>(what: &'static str) -> impl Fn(&str) -> Result<T, String> + Clone
+where
+    T: strum::VariantArray + std::fmt::Display + Copy,
+{
+    move |text| tutti_schedule::parse_name(what, text)
+}
+
+/// A parser for the number of ranks to start on this machine.
+fn local_ranks() -> clap::builder::RangedU64ValueParser<usize> {
+    (1..=tutti_ccl::MAX_RANKS as u64).into()
+}
