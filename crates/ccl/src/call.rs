@@ -31,7 +31,7 @@ pub(crate) struct Call {
     pub count: usize,
 }
 
-/// The second word of a signature has 4 bits each for the kind, form, type and operator, then the
+/// The low word of a signature is the count. The high one has 4 bits each for the kind, form, type and operator, then the
 /// root, then digests of the schedule that the caller chose and of the uneven counts.
 const ROOT_SHIFT: u32 = 16;
 const SCHEDULE_SHIFT: u32 = 26;
@@ -51,10 +51,11 @@ impl Call {
         let names =
             self.kind as u64 | (self.form as u64) << 4 | (self.dtype as u64) << 8 | (self.op as u64) << 12;
         let digests = (schedule << SCHEDULE_SHIFT & ((1 << COUNTS_SHIFT) - 1)) | counts << COUNTS_SHIFT;
-        [self.count as u64, names | (self.root as u64) << ROOT_SHIFT | digests]
+        self.count as Signature | Signature::from(names | (self.root as u64) << ROOT_SHIFT | digests) << 64
     }
 
-    fn from_signature([count, word]: Signature) -> Option<Self> {
+    fn from_signature(signature: Signature) -> Option<Self> {
+        let (count, word) = (signature as u64, (signature >> 64) as u64);
         fn field<T: VariantArray + Copy>(bits: u64) -> Option<T> {
             T::VARIANTS.get(bits as usize & 15).copied()
         }
@@ -77,7 +78,7 @@ impl Call {
     pub fn contrast(first: Signature, second: Signature) -> [String; 2] {
         let mut calls = [first, second].map(Self::describe);
         if calls[0] == calls[1] {
-            let same_counts = first[1] >> COUNTS_SHIFT == second[1] >> COUNTS_SHIFT;
+            let same_counts = (first ^ second) >> (64 + COUNTS_SHIFT) == 0;
             calls[1] += if same_counts { " with another algorithm" } else { " with other counts" };
         }
         calls

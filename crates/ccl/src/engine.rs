@@ -5,33 +5,34 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
-use tutti_kernels::{Isa, Reducer, Stores};
-use tutti_schedule::plan::{Counts, Geometry, Program};
+use tutti_kernels::{Isa, Reducer};
+use tutti_schedule::plan::Counts;
 use tutti_schedule::{Collective, Kind, Verified};
 
 use crate::call::Call;
-use crate::executor::{Buffers, Executor, Job};
+use crate::executor::{Buffers, Executor};
 use crate::protocol::frames::Signature;
-use crate::select::{self, NamedPlan, Reach, Route, Selector, Source};
-use crate::shm::{Mailbox, STAGE_BYTES, Visitor};
+use crate::script::Script;
+use crate::select::{self, Reach, Route, Selector, Source};
+use crate::shm::{Mailbox, Visitor};
 use crate::{Error, Result};
 
 /// How many different calls stay ready to run.
 const READY_CALLS: usize = 32;
 
-/// A call as it was last made, with a program for each way in which it has run.
+/// A call as it was last made, with a script for each way in which it has run.
 struct Ready {
     signature: Signature,
     collective: Collective,
     reducer: Reducer,
-    stores: Stores,
+
     /// The elements that this rank's input and output must have.
     lengths: (usize, usize),
     block_bytes: usize,
     direct_pays: bool,
     kernel_copy_pays: bool,
-    /// By reach, then by whether any rank is in place. Programs outlive the call to lend their memory.
-    programs: [[(Option<Arc<NamedPlan>>, Program); 2]; 3],
+    /// By reach, then by whether any rank is in place.
+    scripts: [[Option<Script>; 2]; 3],
 }
 
 pub(crate) struct Engine {
@@ -42,6 +43,8 @@ pub(crate) struct Engine {
     ready: Vec<Ready>,
     /// The index of the last call in `ready`, and how it ran.
     last: (usize, Reach, bool),
+    /// An outdated script, whose memory the next one takes over.
+    spare: Option<Script>,
     evictions: usize,
     sequence: u64,
 }
@@ -55,6 +58,7 @@ impl Engine {
             isa: Isa::best(),
             ready: Vec::new(),
             last: (0, Reach::Staged, true),
+            spare: None,
             evictions: 0,
             sequence: 0,
         }
@@ -78,8 +82,8 @@ impl Engine {
 
     pub fn last_route(&self) -> Option<Route> {
         let (index, reach, in_place) = self.last;
-        let plan = self.ready.get(index)?.programs[reach as usize][usize::from(in_place)].0.as_ref()?;
-        Some(Route::new(&plan.name, reach))
+        let script = self.ready.get(index)?.scripts[reach as usize][usize::from(in_place)].as_ref()?;
+        Some(Route::new(&script.plan.name, reach))
     }
 
     pub fn direct_schedule(&mut self, call: &Call) -> Result<Arc<Verified>> {
@@ -92,10 +96,12 @@ impl Engine {
     /// # Safety
     /// The buffers must be valid for their lengths, and left alone during the call. They must be
     /// apart or, if marked as in place, overlap as [`Collective::alias`] says.
+    // The error is boxed so that success comes back in a register.
     #[inline]
-    pub unsafe fn run(&mut self, call: &Call, counts: Counts, buffers: &Buffers) -> Result<()> {
+    pub unsafe fn run(&mut self, call: &Call, counts: Counts, buffers: &Buffers) -> Result<(), Box<Error>> {
         // SAFETY: the caller's promise.
-        unsafe { self.try_run(call, counts, buffers) }.map_err(|error| self.fail(error, call, buffers))
+        unsafe { self.try_run(call, counts, buffers) }
+            .map_err(|error| Box::new(self.fail(error, call, buffers)))
     }
 
     #[cold]
@@ -124,35 +130,23 @@ impl Engine {
             false => (Reach::Staged, true),
         };
         self.last = (index, reach, in_place);
-        let (plan, program) = &mut ready.programs[reach as usize][usize::from(in_place)];
-        if plan.is_none() {
-            let chosen = self.selector.plan(call, ready.collective, ready.block_bytes, reach, in_place)?;
-            let geometry = Geometry {
-                element: ready.reducer.width(false),
-                accumulator: ready.reducer.width(true),
-                stage: STAGE_BYTES,
-                preferred_stage: select::preferred_stage_bytes(ready.collective, ready.block_bytes),
-            };
-            chosen.plan.bind(counts, geometry, program)?;
-            *plan = Some(chosen);
-        }
-
-        // A rank that only sends runs one call ahead, and checks this one in its next.
-        let only_sends = match call.kind {
-            Kind::Broadcast | Kind::Scatter => mailbox.group.rank == call.root,
-            Kind::Gather => mailbox.group.rank != call.root,
-            _ => false,
+        let script = match &mut ready.scripts[reach as usize][usize::from(in_place)] {
+            Some(script) => script,
+            missing => {
+                let plan = self.selector.plan(call, ready.collective, ready.block_bytes, reach, in_place)?;
+                let script = Script::new(
+                    &mailbox.group,
+                    plan,
+                    counts,
+                    ready.reducer,
+                    (reach, ready.direct_pays),
+                    self.spare.take(),
+                );
+                missing.insert(script?)
+            }
         };
-        let job = Job {
-            program,
-            reducer: &ready.reducer,
-            stores: ready.stores,
-            reach,
-            negotiated: ready.direct_pays,
-            only_sends,
-        };
-        // SAFETY: the program is bound to the buffers' lengths, and the rest is the caller's promise.
-        unsafe { self.executor.run(mailbox, &job, buffers) }
+        // SAFETY: the script is bound to the buffers' lengths, and the rest is the caller's promise.
+        unsafe { self.executor.run(mailbox, script, buffers) }
     }
 
     #[inline]
@@ -176,6 +170,7 @@ impl Engine {
         }
     }
 
+    #[inline(never)]
     fn make_ready(
         &mut self,
         call: &Call,
@@ -191,17 +186,17 @@ impl Engine {
         })?;
         let lengths = counts.buffer_lengths(collective, group.rank);
         let block_bytes = counts.largest().saturating_mul(dtype.size());
-        let own_bytes = lengths.0.saturating_add(lengths.1).saturating_mul(dtype.size());
-        let mut ready = Ready {
+
+        let ready = Ready {
             signature,
             collective,
             reducer,
-            stores: select::stores_for(own_bytes.saturating_mul(group.size())),
+
             lengths,
             block_bytes,
             direct_pays: select::direct_pays(collective, block_bytes),
             kernel_copy_pays: select::kernel_copy_pays(collective, block_bytes),
-            programs: Default::default(),
+            scripts: Default::default(),
         };
         if stale.is_none() && self.ready.len() < READY_CALLS {
             self.ready.push(ready);
@@ -210,9 +205,8 @@ impl Engine {
         self.evictions += 1;
         // Scattered rather than in turn, so that a cycle of slightly too many calls mostly hits.
         let index = stale.unwrap_or(FxBuildHasher.hash_one(self.evictions) as usize % READY_CALLS);
-        ready.programs = std::mem::take(&mut self.ready[index].programs);
-        ready.programs.as_flattened_mut().iter_mut().for_each(|(plan, _)| *plan = None);
-        self.ready[index] = ready;
+        self.spare =
+            std::mem::replace(&mut self.ready[index], ready).scripts.into_iter().flatten().flatten().next();
         Ok(index)
     }
 }

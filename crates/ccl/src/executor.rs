@@ -3,13 +3,14 @@
 use std::sync::atomic::Ordering;
 
 use strum::VariantArray;
-use tutti_kernels::{Reducer, Span, Stores, prefetch, prefetch_for_write};
-use tutti_schedule::plan::{Area, Instruction, Operand, Pass, Program};
+use tutti_kernels::{OneWayWriter, Reducer, Span, Stores, copy, prefetch, prefetch_for_write};
+use tutti_schedule::plan::{Area, Instruction, Operand, Pass};
 
-use crate::Result;
 use crate::protocol::frames::{Cursor, Header, Signature};
+use crate::script::{INLINE_BYTES, LINE, Script};
 use crate::select::Reach;
 use crate::shm::{Group, Loan, Mailbox, PeerMappings, Visitor, read_process_memory};
+use crate::{Result, SingleCopy};
 
 /// The caller's buffers.
 pub(crate) struct Buffers {
@@ -18,17 +19,6 @@ pub(crate) struct Buffers {
     /// Elements in the input and in the output.
     pub lengths: (usize, usize),
     pub in_place: bool,
-}
-
-pub(crate) struct Job<'a> {
-    pub program: &'a Program,
-    pub reducer: &'a Reducer,
-    pub stores: Stores,
-    pub reach: Reach,
-    /// Whether an [`Offer`] follows the header.
-    pub negotiated: bool,
-    /// Whether the rank may finish without having seen its peers' calls.
-    pub only_sends: bool,
 }
 
 /// What a rank tells its peers, after the header of a large call's first frame.
@@ -41,22 +31,25 @@ struct Offer {
     loans: [Loan; 2],
 }
 
-/// The header's two cache lines also hold an offer, or the whole stage of a tiny call.
-const HEADER_LINES: usize = 128;
-const _: () = assert!(size_of::<Header>() + size_of::<Offer>() <= HEADER_LINES);
+const _: () = assert!(size_of::<Offer>() <= INLINE_BYTES);
+
+/// Enough for few system calls, and little enough for the cache.
+const LANDING_BYTES: usize = 256 << 10;
 
 pub(crate) struct Executor {
     cursor: Cursor,
-    call: (u64, Signature),
-    /// Each rank's input and output: addresses in this process or, with [`Reach::Kernel`], in theirs.
-    buffers: Vec<[*mut u8; 2]>,
+
+    /// Where each rank's areas start, by [`Area`]. With [`Reach::Kernel`], peers' buffers are addresses in their processes.
+    areas: Vec<[*mut u8; 5]>,
+    /// See [`Script::drafted`].
+    draft: [u8; INLINE_BYTES],
     /// Whether this rank's buffers are lent, and it may be using those of others.
     visiting: bool,
+    stage_writer: OneWayWriter,
     mappings: PeerMappings,
     spans: Vec<Span>,
     /// Where the kernel puts what is to be summed.
     landing: Vec<u8>,
-    knobs: [usize; 4],
 }
 
 // SAFETY: the pointers are only used during a call, which sets them first.
@@ -66,18 +59,25 @@ impl Executor {
     pub fn new(group: &Group) -> Self {
         Self {
             cursor: Cursor::new(group.rank, group.size()),
-            call: Default::default(),
-            buffers: vec![[std::ptr::null_mut(); 2]; group.size()],
+
+            areas: (0..group.size())
+                .map(|peer| {
+                    let unset = std::ptr::null_mut();
+                    [
+                        unset,
+                        unset,
+                        unset,
+                        group.layout.lane(group.rank, peer),
+                        group.layout.lane(peer, group.rank),
+                    ]
+                })
+                .collect(),
+            draft: [0; INLINE_BYTES],
             visiting: false,
+            stage_writer: OneWayWriter::default(),
             mappings: PeerMappings::default(),
             spans: Vec::new(),
             landing: Vec::new(),
-            knobs: [
-                crate::tune("T_LAND", 256 << 10),
-                crate::tune("T_PRE", 128),
-                crate::tune("T_OWN", 0),
-                crate::tune("T_X", 0),
-            ],
         }
     }
 
@@ -89,7 +89,6 @@ impl Executor {
     /// Opens the first frame of a call.
     #[inline]
     pub fn open(&mut self, sequence: u64, signature: Signature) {
-        self.call = (sequence, signature);
         self.cursor.open(sequence, signature);
     }
 
@@ -111,7 +110,7 @@ impl Executor {
         let mut reach =
             if shared(0, own.lengths.0) && shared(1, own.lengths.1) || single_copy && group.one_process {
                 Reach::Direct
-            } else if single_copy && kernel_copy_pays {
+            } else if single_copy && (kernel_copy_pays || group.settings.single_copy == SingleCopy::Always) {
                 Reach::Kernel
             } else {
                 Reach::Staged
@@ -144,7 +143,7 @@ impl Executor {
         }
         self.mappings.trim();
         for rank in (0..group.size()).filter(|&rank| rank != group.rank) {
-            for (address, loan) in self.buffers[rank].iter_mut().zip(&offer(rank).loans) {
+            for (address, loan) in self.areas[rank].iter_mut().zip(&offer(rank).loans) {
                 *address = match reach == Reach::Kernel || group.one_process {
                     true => std::ptr::with_exposed_provenance_mut(loan.address),
                     false => self.mappings.address(group.memory(), loan)?,
@@ -166,99 +165,154 @@ impl Executor {
     /// Runs all segments, the first in the frame that is open.
     ///
     /// # Safety
-    /// The program must be this rank's for the open call and the negotiated reach, bound to the
+    /// The script must be this rank's for the open call and the negotiated reach, bound to the
     /// lengths of `own`. Those buffers must be valid and left alone during the call.
     #[inline]
-    pub unsafe fn run(&mut self, mailbox: &Mailbox, job: &Job, own: &Buffers) -> Result<()> {
-        let (group, program) = (&mailbox.group, job.program);
-        self.buffers[group.rank] = [own.input, own.output];
-        let inline = !job.negotiated && size_of::<Header>() + program.stage_bytes <= HEADER_LINES;
-        let stage_offset = if inline { size_of::<Header>() } else { HEADER_LINES };
-        let used = stage_offset + program.stage_bytes;
-        let watched = if used <= self.knobs[1] { used } else { 0 };
-
-        for segment in 0..program.segments {
+    pub unsafe fn run(&mut self, mailbox: &Mailbox, script: &Script, own: &Buffers) -> Result<()> {
+        let (group, me) = (&mailbox.group, mailbox.group.rank);
+        (self.areas[me][Area::Input as usize], self.areas[me][Area::Output as usize]) =
+            (own.input, own.output);
+        for segment in 0..script.program.segments {
             if segment > 0 {
-                self.cursor.open(self.call.0, self.call.1);
+                self.cursor.open_next();
             }
-            let frame = self.cursor.frame();
-            for instruction in &program.instructions {
-                match instruction {
-                    Instruction::Signal(mark) => self.cursor.signal(mailbox, *mark),
-                    Instruction::Wait(range) => {
-                        let goals = program.milestones[range.clone()]
-                            .iter()
-                            .map(|goal| (goal.rank as usize, goal.mark));
-                        // Fetching the data along with its flag saves a trip between cores.
-                        self.cursor.wait(mailbox, goals, |rank| {
-                            let slot = group.layout.slot(rank, frame);
-                            (64..watched).step_by(64).for_each(|line| prefetch(slot.wrapping_add(line)));
-                        })?;
-                    }
-                    // SAFETY: the waits before a pass make its operands this rank's to use.
-                    Instruction::Pass(pass) => unsafe { self.pass(group, job, pass, segment, stage_offset)? },
-                }
+            // SAFETY: the caller's promise.
+            unsafe { self.run_segment(mailbox, script, segment * script.program.segment_len) }?;
+            for &partner in &script.plan.plan.partners {
+                self.areas[partner as usize].swap(Area::LaneTo as usize, Area::LaneFrom as usize);
             }
-            if segment == 0 && !job.only_sends {
+            if segment == 0 && !script.only_sends {
                 self.cursor.meet_all(mailbox, |_| ())?;
             }
             self.cursor.close(mailbox)?;
+            let frame = self.cursor.frame();
             if self.visiting && !group.layout.notice().alarm.admits(frame) {
                 group.check(frame)?;
             }
-            group.status(group.rank).finished.store(frame, Ordering::Release);
-            if self.knobs[2] > 0 {
-                let next = group.layout.slot(group.rank, frame + 1);
-                (self.knobs[3]..used.min(self.knobs[2]))
-                    .step_by(64)
-                    .for_each(|line| prefetch_for_write(next.wrapping_add(line)));
-            }
+            let next = group.layout.slot(me, frame + 1);
+            (0..script.claim).for_each(|line| prefetch_for_write(next.wrapping_add(line * LINE)));
+            group.status(me).finished.store(frame, Ordering::Release);
         }
         self.end_visit(group);
         Ok(())
     }
 
-    #[inline]
-    unsafe fn pass(
-        &mut self,
-        group: &Group,
-        job: &Job,
-        pass: &Pass,
-        segment: usize,
-        stage_offset: usize,
-    ) -> Result<()> {
-        let done = segment * job.program.segment_len;
+    /// Runs the instructions once, `done` elements into every pass.
+    #[inline(always)]
+    unsafe fn run_segment(&mut self, mailbox: &Mailbox, script: &Script, done: usize) -> Result<()> {
+        let (group, program, frame) = (&mailbox.group, &script.program, self.cursor.frame());
+        let (me, layout) = (group.rank, &group.layout);
+        if program.stage_bytes > 0 {
+            for (rank, areas) in self.areas.iter_mut().enumerate() {
+                areas[Area::Stage as usize] = layout.slot(rank, frame).wrapping_add(script.stage_offset);
+            }
+        }
+        if script.drafted {
+            self.areas[me][Area::Stage as usize] = self.draft.as_mut_ptr();
+        }
+
+        let mut hints = script.hints.iter();
+        for instruction in &program.instructions {
+            match instruction {
+                Instruction::Signal(mark) => {
+                    if script.drafted {
+                        let stage = layout.slot(me, frame).wrapping_add(script.stage_offset);
+                        const IN_FIRST_LINE: usize = LINE - size_of::<Header>();
+                        // SAFETY: the slot is this rank's to write until the frame's only signal.
+                        unsafe {
+                            if program.stage_bytes > IN_FIRST_LINE {
+                                stage.copy_from_nonoverlapping(self.draft.as_ptr(), INLINE_BYTES);
+                            } else {
+                                stage.copy_from_nonoverlapping(self.draft.as_ptr(), IN_FIRST_LINE);
+                            }
+                        }
+                    }
+                    self.cursor.signal(mailbox, *mark);
+                }
+                Instruction::Wait(range) => {
+                    let goals =
+                        program.milestones[range.clone()].iter().map(|goal| (goal.rank as usize, goal.mark));
+                    let first_lines =
+                        hints.next().map_or(&[][..], |range| &script.first_lines[range.clone()]);
+                    let areas = &self.areas;
+                    let fetch = || {
+                        first_lines.iter().for_each(|line| {
+                            prefetch(areas[line.rank as usize][line.area as usize].wrapping_add(line.offset))
+                        })
+                    };
+                    // Two ranks mostly write at the same time, so a little data is worth asking for before
+                    // its flag. Among more, someone is always late, and would lose the lines to this.
+                    if self.areas.len() == 2 && first_lines.len() <= 16 {
+                        fetch();
+                    }
+                    // Fetching the data along with its flag saves a trip between cores.
+                    self.cursor.wait(mailbox, goals, |rank| {
+                        if script.spills_into_second_line {
+                            prefetch(layout.slot(rank, frame).wrapping_add(LINE));
+                        }
+                    })?;
+                    fetch();
+                }
+                // SAFETY: the waits before a pass make its operands this rank's to use.
+                Instruction::Pass(pass) => unsafe { self.pass(group, script, pass, done)? },
+            }
+        }
+        Ok(())
+    }
+
+    /// Does a segment of a pass, `done` elements into it.
+    #[inline(always)]
+    unsafe fn pass(&mut self, group: &Group, script: &Script, pass: &Pass, done: usize) -> Result<()> {
         if done >= pass.count {
             return Ok(());
         }
-        let count = job.program.segment_len.min(pass.count - done);
-        let operands = &job.program.operands[pass.operands.clone()];
-        let (frame, buffers) = (self.cursor.frame(), &self.buffers);
-        self.spans.clear();
-        self.spans.extend(operands.iter().map(|&Operand { offset, rank, area, partial }| {
-            let base = match area {
-                Area::Stage => group.layout.slot(rank as usize, frame).wrapping_add(stage_offset),
-                _ => buffers[rank as usize][area as usize].wrapping_add(done * job.reducer.width(false)),
-            };
-            Span { start: base.wrapping_add(offset), partial }
-        }));
+        let count = script.program.segment_len.min(pass.count - done);
+        let operands = &script.program.operands[pass.operands.clone()];
+        let skipped = done * script.reducer.width(false);
+        let span = |&Operand { offset, rank, area, partial }: &Operand| {
+            let start = self.areas[rank as usize][area as usize].wrapping_add(offset);
+            match area.is_buffer() {
+                true => Span::new(start.wrapping_add(skipped)),
+                false => Span { partial, ..Span::new(start) },
+            }
+        };
+        // A stage or lane is read again at once, so it belongs in the cache.
+        let target = |target: &Operand| Span {
+            stores: if target.area.is_buffer() { script.stores } else { Stores::Cached },
+            ..span(target)
+        };
         let (sources, targets) = operands.split_at(pass.sources);
-        // A stage is read again at once, so it belongs in the cache.
-        let stores =
-            if targets.iter().any(|target| target.area == Area::Stage) { Stores::Cached } else { job.stores };
+        let through_kernel =
+            script.reach == Reach::Kernel && sources.iter().any(|source| is_foreign(source, group));
         // SAFETY: binding keeps every operand within its area, and lowering keeps targets apart from sources.
         unsafe {
-            if job.reach == Reach::Kernel && sources.iter().any(|source| is_foreign(source, group)) {
-                return self.pass_through_kernel(group, job.reducer, pass, sources, count, stores);
+            if let [source, only] = operands
+                && !(through_kernel || source.partial)
+            {
+                let (from, to, bytes) =
+                    (span(source).start, target(only), count * script.reducer.width(false));
+                if only.area == Area::Stage {
+                    self.stage_writer.copy(from, to.start, bytes)
+                } else {
+                    copy(from, to.start, bytes, to.stores)
+                }
+                return Ok(());
+            }
+            self.spans.clear();
+            self.spans.extend(sources.iter().map(span));
+            self.spans.extend(targets.iter().map(target));
+            if through_kernel {
+                return self.pass_through_kernel(group, &script.reducer, pass, sources, count);
             }
             let (sources, targets) = self.spans.split_at(pass.sources);
-            job.reducer.fold(sources, targets, count, pass.contributions, stores);
+            script.reducer.fold(sources, targets, count, pass.contributions);
         }
         Ok(())
     }
 
     /// A pass with sources in other processes. A copy lands in its target; a sum goes piece by piece
     /// through memory that stays in the cache.
+    #[inline(never)]
     unsafe fn pass_through_kernel(
         &mut self,
         group: &Group,
@@ -266,7 +320,6 @@ impl Executor {
         pass: &Pass,
         sources: &[Operand],
         count: usize,
-        stores: Stores,
     ) -> Result<()> {
         let element = reducer.width(false);
         let read = |source: &Operand, from: Span, to: *mut u8, count: usize| {
@@ -280,7 +333,7 @@ impl Executor {
         }
 
         let foreign = sources.iter().filter(|source| is_foreign(source, group)).count();
-        let piece_bytes = (self.knobs[0] / foreign).max(4096) / 64 * 64;
+        let piece_bytes = (LANDING_BYTES / foreign).max(4096) / 64 * 64;
         self.landing.resize(self.landing.len().max(piece_bytes * foreign + 64), 0);
         let landing = self.landing.as_mut_ptr();
         let landing = landing.wrapping_add(landing.align_offset(64));
@@ -299,12 +352,12 @@ impl Executor {
             }
             let (sources, targets) = self.spans[operands..].split_at(pass.sources);
             // SAFETY: each span now has `len` elements in this process.
-            unsafe { reducer.fold(sources, targets, len, pass.contributions, stores) };
+            unsafe { reducer.fold(sources, targets, len, pass.contributions) };
         }
         Ok(())
     }
 }
 
 fn is_foreign(operand: &Operand, group: &Group) -> bool {
-    operand.area != Area::Stage && operand.rank as usize != group.rank
+    operand.area.is_buffer() && operand.rank as usize != group.rank
 }

@@ -24,6 +24,7 @@ mod error;
 mod executor;
 mod fork;
 mod protocol;
+mod script;
 mod select;
 mod settings;
 mod shm;
@@ -33,13 +34,9 @@ mod sync;
 pub use communicator::{AbortHandle, Communicator, Request};
 pub use error::{Error, Result};
 pub use select::Route;
-pub use settings::Settings;
+pub use settings::{Settings, SingleCopy};
 pub use shm::{MAX_RANKS, SharedBuffer};
 pub use start::{Launcher, Placement};
 pub use tutti_kernels::{DType, Element, Isa, Op, bf16, f16, with_element};
 pub use tutti_schedule as schedule;
 pub use tutti_schedule::{Algorithm, Kind};
-
-pub(crate) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}

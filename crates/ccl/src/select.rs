@@ -3,17 +3,18 @@
 
 use std::collections::hash_map::Entry;
 use std::fmt;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use strum::VariantArray;
-use tutti_kernels::Stores;
+use tutti_kernels::{Stores, is_amd};
 use tutti_schedule::cost::{Candidates, Model};
 use tutti_schedule::plan::{Access, Plan};
 use tutti_schedule::{Algorithm, Collective, Kind, Verified};
 
 use crate::call::{Call, Form};
-use crate::{Error, Result, tune};
+use crate::script::INLINE_BYTES;
+use crate::{Error, Result};
 
 /// How the ranks of a call get at each other's data. A call takes the least that any rank offers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, VariantArray)]
@@ -123,10 +124,11 @@ impl Selector {
             return source.clone();
         }
         // The model counts what each rank receives, so it cannot see that the root should help.
-        if call.kind == Kind::Broadcast && reach == Reach::Direct && block_bytes >= tune("T_BC2", 8 << 10) {
+        if call.kind == Kind::Broadcast && reach == Reach::Direct && direct_pays(collective, block_bytes) {
             return Source::BuiltIn(Algorithm::TwoShot);
         }
         let model = if reach == Reach::Staged { Model::STAGED } else { Model::DIRECT };
+
         let candidates = self.candidates.entry(collective).or_insert_with(|| Candidates::new(collective));
         Source::BuiltIn(candidates.fastest(&model, block_bytes))
     }
@@ -167,35 +169,40 @@ fn buffer_bytes(collective: Collective, block_bytes: usize) -> usize {
 }
 
 /// Whether using peers' buffers in place is worth its two extra waits: for their addresses, and
-/// for the peers to finish.
+/// for the peers to finish. All ranks must get the same answer.
 pub(crate) fn direct_pays(collective: Collective, block_bytes: usize) -> bool {
-    buffer_bytes(collective, block_bytes) >= tune("T_DIRECT", 4 << 10).max(129)
+    // A staged allreduce takes two waits as well, or has every rank read everything.
+    let readers = if collective.kind() == Kind::Allreduce { collective.ranks().clamp(2, 5) - 1 } else { 1 };
+    buffer_bytes(collective, block_bytes).saturating_mul(readers) >= 8 << 10
 }
 
-/// Whether one copy by the kernel, with its system call and page pinning, beats two of ours.
+/// Whether one copy by the kernel, with its system call and page pinning, beats two of ours. It
+/// does not where the data must then be summed, where several ranks would pin the same pages, where
+/// streaming stores count, or with the `rep movsb` that the kernel uses on AMD.
 pub(crate) fn kernel_copy_pays(collective: Collective, block_bytes: usize) -> bool {
-    let bytes = buffer_bytes(collective, block_bytes);
-    bytes / collective.ranks() >= tune("T_CMA", 8 << 10) && bytes <= tune("T_CMA_MAX", 16 << 20)
+    let one_reader = match collective.kind() {
+        Kind::Allgather | Kind::Broadcast => collective.ranks() == 2,
+        kind => !kind.combines(),
+    };
+    one_reader && block_bytes >= 128 << 10 && buffer_bytes(collective, block_bytes) <= 16 << 20 && !is_amd()
 }
 
-fn access(collective: Collective, _block_bytes: usize, reach: Reach) -> Access {
+fn access(collective: Collective, block_bytes: usize, reach: Reach) -> Access {
     match reach {
-        Reach::Staged => Access::Staged,
-        Reach::Kernel if tune("T_READOUT", 1) == 1 => Access::Read,
-        Reach::Kernel => Access::ReadInputs,
+        // So little travels in the cache lines of its flag.
+        Reach::Staged if buffer_bytes(collective, block_bytes) <= INLINE_BYTES => Access::Staged,
+        Reach::Staged => Access::Traded,
+        Reach::Kernel => Access::Read,
         // Otherwise the root would do all the copying.
-        Reach::Direct if collective.kind() == Kind::Gather || tune("T_PUSH", 0) == 1 => Access::WriteFirst,
+        Reach::Direct if collective.kind() == Kind::Gather => Access::WriteFirst,
         Reach::Direct => Access::ReadWrite,
     }
 }
 
-/// How much of a stage to fill at a time.
-pub(crate) fn preferred_stage_bytes(_collective: Collective, _block_bytes: usize) -> usize {
-    tune("T_STAGE", 256 << 10)
-}
+/// How much a rank stages at a time. With its input and output it stays in a second-level cache.
+pub(crate) const SEGMENT_BYTES: usize = 256 << 10;
 
 /// How to write results, when all ranks together touch this many bytes.
 pub(crate) fn stores_for(footprint: usize) -> Stores {
-    static LIMIT: LazyLock<usize> = LazyLock::new(|| tune("T_STREAM", 32 << 20));
-    if footprint > *LIMIT { Stores::Streaming } else { Stores::Cached }
+    if footprint > 48 << 20 { Stores::Streaming } else { Stores::Cached }
 }

@@ -10,14 +10,28 @@ use crate::{Error, Result};
 pub struct Settings {
     /// The longest that one wait may take. `TUTTI_TIMEOUT`, in seconds; 10 minutes by default.
     pub timeout: Duration,
-    /// Whether peers may read large ordinary buffers in place, where the kernel allows it.
-    /// `TUTTI_SINGLE_COPY`, `on` or `off`; on by default. One rank turns it off for all.
-    pub single_copy: bool,
+    /// When peers read ordinary buffers in place. `TUTTI_SINGLE_COPY`: `auto`, `on` or `off`.
+    pub single_copy: SingleCopy,
+}
+
+/// When peers read ordinary buffers in place rather than through shared staging memory. Between
+/// processes that needs the kernel's leave; without it, all ranks stage.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
+pub enum SingleCopy {
+    /// Where it is faster. This is the default.
+    #[strum(to_string = "auto")]
+    Auto,
+    /// For all but small calls.
+    #[strum(to_string = "on")]
+    Always,
+    /// Never. One rank turns it off for all.
+    #[strum(to_string = "off")]
+    Never,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(600), single_copy: true }
+        Self { timeout: Duration::from_secs(600), single_copy: SingleCopy::Auto }
     }
 }
 
@@ -28,12 +42,9 @@ impl Settings {
         let timeout = variable("TUTTI_TIMEOUT", "a positive number of seconds", |text| {
             Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|timeout| !timeout.is_zero())
         })?;
-        let single_copy =
-            variable("TUTTI_SINGLE_COPY", "on or off", |text| match &*text.to_ascii_lowercase() {
-                "on" | "1" | "true" | "yes" => Some(true),
-                "off" | "0" | "false" | "no" => Some(false),
-                _ => None,
-            })?;
+        let single_copy = variable("TUTTI_SINGLE_COPY", "auto, on or off", |text| {
+            tutti_schedule::parse_name("", text).ok()
+        })?;
         Ok(Self {
             timeout: timeout.unwrap_or(defaults.timeout),
             single_copy: single_copy.unwrap_or(defaults.single_copy),
@@ -46,9 +57,9 @@ impl Settings {
         Self { timeout, ..self }
     }
 
-    /// The same with single-copy transfers allowed or forbidden.
+    /// The same with another rule for single-copy transfers.
     #[must_use]
-    pub fn with_single_copy(self, single_copy: bool) -> Self {
+    pub fn with_single_copy(self, single_copy: SingleCopy) -> Self {
         Self { single_copy, ..self }
     }
 }

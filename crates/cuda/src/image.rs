@@ -61,7 +61,7 @@ impl Image {
     pub fn new(schedule: &Verified, count: usize, in_place: bool) -> Result<Self> {
         let element = size_of::<f32>();
         let geometry =
-            Geometry { element, accumulator: element, stage: STAGE_BYTES, preferred_stage: STAGE_BYTES };
+            Geometry { element, accumulator: element, stage: STAGE_BYTES, lane: 0, per_segment: STAGE_BYTES };
         let (instructions, references, programs) = (Vec::new(), Vec::new(), [0; MAX_RANKS + 1]);
         let mut image = Self { instructions, references, programs, segment_len: 0, segments: 0 };
         let mut program = Program::default();

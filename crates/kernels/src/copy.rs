@@ -1,5 +1,8 @@
 //! Copies, and hints to the cache.
 
+#[cfg(target_arch = "x86_64")]
+use crate::isa::is_amd;
+
 /// How results are written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stores {
@@ -39,18 +42,15 @@ pub(crate) unsafe fn copy_unfenced(from: *const u8, to: *mut u8, bytes: usize, s
     if from == to {
         return;
     }
+    // The C library's large copies use `rep movsb`. Intel's is the fastest copy there is, but AMD's
+    // is several times slower than a loop unless both sides are aligned alike.
     #[cfg(target_arch = "x86_64")]
-    if bytes >= 256 && std::arch::is_x86_feature_detected!("avx2") {
-        static MODE: std::sync::LazyLock<usize> =
-            std::sync::LazyLock::new(|| std::env::var("T_COPY").map_or(0, |v| v.parse().unwrap()));
+    if bytes >= 256
+        && (stores == Stores::Streaming || bytes >= 1024 && is_amd())
+        && std::arch::is_x86_feature_detected!("avx2")
+    {
         // SAFETY: the processor has AVX2, and the rest is the caller's promise.
-        unsafe {
-            if stores == Stores::Streaming {
-                return lines::<true>(from, to, bytes, *MODE >> 1);
-            } else if *MODE & 1 == 1 {
-                return lines::<false>(from, to, bytes, *MODE >> 1);
-            }
-        }
+        return unsafe { copy_lines(from, to, bytes, stores) };
     }
     let _ = stores;
     // SAFETY: they are not equal, so the caller promises that they are apart.
@@ -59,29 +59,30 @@ pub(crate) unsafe fn copy_unfenced(from: *const u8, to: *mut u8, bytes: usize, s
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-unsafe fn lines<const STREAM: bool>(from: *const u8, to: *mut u8, bytes: usize, ahead: usize) {
-    use std::arch::x86_64::*;
+unsafe fn copy_lines(from: *const u8, to: *mut u8, bytes: usize, stores: Stores) {
+    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_store_si256, _mm256_stream_si256};
 
     let head = to.align_offset(64);
     let tail = head + (bytes - head) / 64 * 64;
+    macro_rules! lines {
+        ($store:ident) => {
+            for line in 0..(bytes - head) / 64 {
+                let at = head + 64 * line;
+                let (low, high) =
+                    (_mm256_loadu_si256(from.add(at).cast()), _mm256_loadu_si256(from.add(at + 32).cast()));
+                $store(to.add(at).cast(), low);
+                $store(to.add(at + 32).cast(), high);
+                // Keeps the compiler from turning the loop back into a call of the C library.
+                std::arch::asm!("", options(nomem, nostack, preserves_flags));
+            }
+        };
+    }
     // SAFETY: `bytes` is more than a line, so all three parts lie within it; the middle is aligned.
     unsafe {
         std::ptr::copy_nonoverlapping(from, to, head);
-        for at in (head..tail).step_by(64) {
-            if ahead > 0 {
-                prefetch(from.wrapping_add(at + ahead));
-                if !STREAM {
-                    prefetch_for_write(to.wrapping_add(at + ahead));
-                }
-            }
-            let halves = [0, 32].map(|half| _mm256_loadu_si256(from.add(at + half).cast()));
-            if STREAM {
-                _mm256_stream_si256(to.add(at).cast(), halves[0]);
-                _mm256_stream_si256(to.add(at + 32).cast(), halves[1]);
-            } else {
-                _mm256_store_si256(to.add(at).cast(), halves[0]);
-                _mm256_store_si256(to.add(at + 32).cast(), halves[1]);
-            }
+        match stores {
+            Stores::Cached => lines!(_mm256_store_si256),
+            Stores::Streaming => lines!(_mm256_stream_si256),
         }
         std::ptr::copy_nonoverlapping(from.add(tail), to.add(tail), bytes - tail);
     }

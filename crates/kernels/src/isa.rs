@@ -47,3 +47,16 @@ impl std::fmt::Display for Isa {
         })
     }
 }
+
+/// Whether the processor is AMD's, whose cores sit on chiplets with a cache each.
+#[inline]
+pub fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        static IS_AMD: std::sync::LazyLock<bool> =
+            std::sync::LazyLock::new(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth");
+        *IS_AMD
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}

@@ -7,11 +7,13 @@ mod arithmetic;
 mod copy;
 mod element;
 mod isa;
+mod one_way;
 mod reducer;
 mod tree;
 
 pub use copy::{Stores, copy, prefetch, prefetch_for_write};
 pub use element::{DType, Element, Op};
 pub use half::{bf16, f16};
-pub use isa::Isa;
+pub use isa::{Isa, is_amd};
+pub use one_way::OneWayWriter;
 pub use reducer::{Reducer, Span};

@@ -16,10 +16,19 @@ pub struct Span {
     pub start: *mut u8,
     /// Whether it holds a partial sum: in the accumulator's type, and not yet averaged.
     pub partial: bool,
+    /// How to write it, if it is a target.
+    pub stores: Stores,
+}
+
+impl Span {
+    /// A span of plain elements that is written through the cache.
+    pub fn new(start: *mut u8) -> Self {
+        Self { start, partial: false, stores: Stores::Cached }
+    }
 }
 
 /// Intermediate results go through tiles that stay in the first-level cache.
-const TILE: usize = 2048;
+const TILE: usize = 4096;
 
 #[repr(align(64))]
 struct Tile(MaybeUninit<[u8; TILE]>);
@@ -128,73 +137,78 @@ impl Reducer {
     /// There must be a source. Every span must be valid for `count` elements of its kind. A target
     /// may be the same memory as a source of its kind, but not overlap one otherwise.
     #[inline]
-    pub unsafe fn fold(&self, sources: &[Span], targets: &[Span], count: usize, ranks: u32, stores: Stores) {
+    pub unsafe fn fold(&self, sources: &[Span], targets: &[Span], count: usize, ranks: u32) {
         let divisor = if self.averages { ranks } else { 1 };
-        let plain = |spans: &[Span]| spans.iter().all(|span| !span.partial);
+        let plain = |spans: &[Span]| spans.iter().all(|span| !span.partial && span.stores == Stores::Cached);
         // SAFETY: the caller's promise.
         unsafe {
             match sources {
                 [source] if targets.iter().all(|target| target.partial == source.partial) => {
-                    self.fan_out(*source, targets, count, stores);
+                    self.fan_out(*source, targets, count);
                 }
-                _ if sources.len().max(targets.len()) <= FAN_IN
-                    && stores == Stores::Cached
-                    && plain(sources)
-                    && plain(targets) =>
-                {
-                    let starts = |spans: &[Span]| -> [*mut u8; FAN_IN] {
-                        std::array::from_fn(|index| {
-                            spans.get(index).map_or(std::ptr::null_mut(), |span| span.start)
-                        })
-                    };
-                    let (from, to) = (starts(sources), starts(targets));
-                    self.kernels[0][0](&from[..sources.len()], &to[..targets.len()], count, divisor);
+                _ if sources.len() <= FAN_IN && plain(sources) && plain(targets) => {
+                    return self.kernels[0][0](sources, targets, count, divisor);
                 }
-                _ => self.fold_by_tiles(sources, targets, count, divisor, stores),
+                _ => self.fold_by_tiles(sources, targets, count, divisor),
             }
         }
-        stores.finish();
+        if targets.iter().any(|target| target.stores == Stores::Streaming) {
+            Stores::Streaming.finish();
+        }
     }
 
-    #[inline]
-    unsafe fn fan_out(&self, source: Span, targets: &[Span], count: usize, stores: Stores) {
+    unsafe fn fan_out(&self, source: Span, targets: &[Span], count: usize) {
         let bytes = count * self.width(source.partial);
-        let stride = if targets.len() == 1 { usize::MAX } else { 8 * TILE };
+        let stride = if targets.len() == 1 { usize::MAX } else { 4 * TILE };
         for at in (0..bytes).step_by(stride) {
             for target in targets {
                 // SAFETY: the range lies within what the caller of `fold` vouches for.
                 unsafe {
-                    copy_unfenced(source.start.add(at), target.start.add(at), stride.min(bytes - at), stores)
+                    copy_unfenced(
+                        source.start.add(at),
+                        target.start.add(at),
+                        stride.min(bytes - at),
+                        target.stores,
+                    )
                 };
             }
         }
     }
 
-    unsafe fn fold_by_tiles(
-        &self,
-        sources: &[Span],
-        targets: &[Span],
-        count: usize,
-        divisor: u32,
-        stores: Stores,
-    ) {
+    unsafe fn fold_by_tiles(&self, sources: &[Span], targets: &[Span], count: usize, divisor: u32) {
         let mut tile = Tile::EMPTY;
-        let result = Span { start: tile.start(), partial: targets.iter().any(|target| target.partial) };
-        // Tiles end on the target's cache lines, because a line that is streamed in two parts is slow.
-        let misalignment =
-            targets.first().map_or(0, |target| target.start.addr() % 64 / self.width(target.partial));
+        let result = Span { partial: targets.iter().any(|target| target.partial), ..Span::new(tile.start()) };
+        let simple =
+            sources.len() <= FAN_IN && !result.partial && sources.iter().all(|source| !source.partial);
+        // Tiles end on a target's cache lines, because a line that is streamed in two parts is slow.
+        let streamed = targets.iter().find(|target| target.stores == Stores::Streaming);
+        let misalignment = streamed.map_or(0, |target| target.start.addr() % 64 / self.width(target.partial));
         let tile_len = TILE / self.accumulator;
+        let mut moved = [result; FAN_IN];
         let mut at = 0;
         while at < count {
             let len = (if at == 0 { tile_len - misalignment } else { tile_len }).min(count - at);
             // SAFETY: the tile holds `len` accumulators, and `at + len` is within every span.
             unsafe {
-                self.fold_tile(sources, at, len, result, divisor);
+                if simple {
+                    moved
+                        .iter_mut()
+                        .zip(sources)
+                        .for_each(|(moved, &source)| *moved = self.advance(source, at));
+                    self.kernels[0][0](&moved[..sources.len()], &[result], len, divisor);
+                } else {
+                    self.fold_tile(sources, at, len, result, divisor);
+                }
                 for target in targets.iter().map(|&target| self.advance(target, at)) {
                     if target.partial == result.partial {
-                        copy_unfenced(result.start, target.start, len * self.width(result.partial), stores);
+                        copy_unfenced(
+                            result.start,
+                            target.start,
+                            len * self.width(result.partial),
+                            target.stores,
+                        );
                     } else {
-                        self.kernels[1][0](&[result.start], &[target.start], len, divisor);
+                        self.kernels[1][0](&[result], &[target], len, divisor);
                     }
                 }
             }
@@ -207,21 +221,22 @@ impl Reducer {
     unsafe fn fold_tile(&self, sources: &[Span], at: usize, len: usize, result: Span, divisor: u32) {
         let subtree = FAN_IN.pow((sources.len() - 1).max(1).ilog(FAN_IN));
         let partial = subtree > 1 || sources.iter().any(|source| source.partial);
-        let mut tiles = [Tile::EMPTY; FAN_IN];
-        let mut starts = [std::ptr::null_mut(); FAN_IN];
+        let mut tiles = [const { Tile::EMPTY }; FAN_IN];
+        let mut starts = [result; FAN_IN];
         for ((group, tile), start) in sources.chunks(subtree).zip(&mut tiles).zip(&mut starts) {
             *start = match *group {
-                [only] if self.width(only.partial) == self.width(partial) => self.advance(only, at).start,
+                [only] if self.width(only.partial) == self.width(partial) => self.advance(only, at),
                 _ => {
+                    let subtotal = Span { partial: true, ..Span::new(tile.start()) };
                     // SAFETY: the tile holds `len` accumulators.
-                    unsafe { self.fold_tile(group, at, len, Span { start: tile.start(), partial: true }, 1) };
-                    tile.start()
+                    unsafe { self.fold_tile(group, at, len, subtotal, 1) };
+                    subtotal
                 }
             };
         }
         let kernel = self.kernels[usize::from(partial)][usize::from(result.partial)];
         let divisor = if result.partial { 1 } else { divisor };
         // SAFETY: each start is a source or a tile with `len` elements of the kind that the kernel reads.
-        unsafe { kernel(&starts[..sources.len().div_ceil(subtree)], &[result.start], len, divisor) };
+        unsafe { kernel(&starts[..sources.len().div_ceil(subtree)], &[result], len, divisor) };
     }
 }

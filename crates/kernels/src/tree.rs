@@ -1,5 +1,6 @@
 //! The inner loop: up to eight sources are summed in registers and stored to every target.
 
+use crate::Span;
 use crate::arithmetic::{Operator, Stored, map};
 use crate::isa::{Isa, Level};
 
@@ -10,7 +11,7 @@ pub(crate) const FAN_IN: usize = 8;
 ///
 /// The pointers need no alignment. Each must be valid for `count` elements, and a target may equal
 /// a source but not overlap it otherwise.
-pub(crate) type Kernel = unsafe fn(sources: &[*mut u8], targets: &[*mut u8], count: usize, divisor: u32);
+pub(crate) type Kernel = unsafe fn(sources: &[Span], targets: &[Span], count: usize, divisor: u32);
 
 /// The kernel that reads `S`, computes in `A` and writes `T`, in strides of `WIDE` elements, then
 /// of `NARROW`, then of one.
@@ -25,14 +26,18 @@ where
         ($(#[$features:meta])? F16C = $f16c:literal) => {{
             $(#[$features])?
             unsafe fn run<S: Stored<A>, A: bytemuck::Pod, T: Stored<A>, O: Operator<A>, const WIDE: usize, const NARROW: usize>(
-                sources: &[*mut u8],
-                targets: &[*mut u8],
+                sources: &[Span], targets: &[Span],
                 count: usize,
                 divisor: u32,
             ) {
                 // SAFETY: the caller keeps the contract of `Kernel`.
-                unsafe {
-                    let done = strides::<S, A, T, O, WIDE, $f16c>(sources, targets, 0, count, divisor);
+unsafe {
+let done = match (sources, targets) {
+// Two ranks are common, and few enough for all addresses to stay in registers.
+(&[a, b], &[to]) if size_of::<S>() == size_of::<T>() => strides::<S, A, T, O, WIDE, $f16c>(&[a, b], &[to], 0, count, divisor),
+(&[a, b], &[to, too]) if size_of::<S>() == size_of::<T>() => strides::<S, A, T, O, WIDE, $f16c>(&[a, b], &[to, too], 0, count, divisor),
+_ => strides::<S, A, T, O, WIDE, $f16c>(sources, targets, 0, count, divisor),
+};
                     let done = strides::<S, A, T, O, NARROW, $f16c>(sources, targets, done, count, divisor);
                     strides::<S, A, T, O, 1, $f16c>(sources, targets, done, count, divisor);
                 }
@@ -65,8 +70,8 @@ unsafe fn strides<
     const N: usize,
     const F16C: bool,
 >(
-    sources: &[*mut u8],
-    targets: &[*mut u8],
+    sources: &[Span],
+    targets: &[Span],
     mut at: usize,
     count: usize,
     divisor: u32,
@@ -75,7 +80,7 @@ unsafe fn strides<
     macro_rules! tree {
         ($first:expr) => {
             // SAFETY: the stride lies within the `count` elements for which every source is valid.
-            S::widen::<N, F16C>(unsafe { sources[$first].cast::<S>().add(at).cast::<[S; N]>().read_unaligned() })
+            S::widen::<N, F16C>(unsafe { sources[$first].start.cast::<S>().add(at).cast::<[S; N]>().read_unaligned() })
         };
         ($first:expr, $half:literal $(, $smaller:literal)*) => {{
             let mut sum = tree!($first $(, $smaller)*);
@@ -96,7 +101,7 @@ unsafe fn strides<
         let result = T::narrow::<N, F16C>(sum);
         for target in targets {
             // SAFETY: the stride lies within the `count` elements for which every target is valid.
-            unsafe { target.cast::<T>().add(at).cast::<[T; N]>().write_unaligned(result) };
+            unsafe { target.start.cast::<T>().add(at).cast::<[T; N]>().write_unaligned(result) };
         }
         at += N;
     }

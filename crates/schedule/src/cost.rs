@@ -22,10 +22,10 @@ pub struct Model {
 impl Model {
     /// Ranks on one host that pass data through shared staging memory.
     pub const STAGED: Self = Self {
-        per_step: 400e-9,
+        per_step: 500e-9,
         per_message: 5e-9,
         per_byte: 0.1e-9,
-        per_byte_added: 0.01e-9,
+        per_byte_added: 0.02e-9,
         multicast: true,
     };
 

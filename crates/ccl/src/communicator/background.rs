@@ -155,7 +155,7 @@ impl Background {
             drop(queue);
             let publish = job(&stand_in);
             // The job may have started non-blocking calls of its own.
-            stand_in.with_engine(|_| ())?;
+            stand_in.with_engine(|_| Ok(()))?;
             // The job is over before its outcome shows, so that a caller who then drops the
             // communicator does not seem to leave work behind.
             queue = lock(&self.queue);

@@ -171,7 +171,7 @@ impl Communicator {
         if let Some(algorithm) = algorithm.filter(|algorithm| !algorithm.supports(kind)) {
             return Err(tutti_schedule::Error::Unsupported { algorithm, kind }.into());
         }
-        self.with_engine(|engine| engine.choose(kind, algorithm.map(Source::BuiltIn)))
+        self.with_engine(|engine| Ok(engine.choose(kind, algorithm.map(Source::BuiltIn))))
     }
 
     /// Runs later calls of the schedule's kind with that schedule, until
@@ -195,23 +195,23 @@ impl Communicator {
                 self.size()
             )));
         }
-        self.with_engine(|engine| engine.choose(collective.kind(), Some(Source::Custom(schedule))))
+        self.with_engine(|engine| Ok(engine.choose(collective.kind(), Some(Source::Custom(schedule)))))
     }
 
     /// How the last collective call was run.
     pub fn last_route(&self) -> Option<Route> {
-        self.with_engine(|engine| engine.last_route()).ok()?
+        self.with_engine(|engine| Ok(engine.last_route())).ok()?
     }
 
     /// The schedule that a call with blocks of `count` elements would use, if ranks could address
     /// each other's buffers. Executors for other kinds of memory start from this.
     pub fn schedule_for(&self, kind: Kind, root: usize, dtype: DType, count: usize) -> Result<Arc<Verified>> {
-        self.with_engine(|engine| engine.direct_schedule(&Call { root, ..Call::new(kind, dtype, count) }))?
+        self.with_engine(|engine| engine.direct_schedule(&Call { root, ..Call::new(kind, dtype, count) }))
     }
 
     /// The number of collective calls so far, by which errors name a call.
     pub fn calls_made(&self) -> u64 {
-        self.with_engine(|engine| engine.sequence()).unwrap_or_default()
+        self.with_engine(|engine| Ok(engine.sequence())).unwrap_or_default()
     }
 
     /// Returns the communicator's error, if any of its ranks has failed.
@@ -241,7 +241,7 @@ impl Communicator {
     /// Ends start-up.
     pub(crate) fn begin(&self, abilities: Abilities) -> Result<()> {
         self.group().learn(abilities);
-        self.with_engine(Engine::restart_count)
+        self.with_engine(|engine| Ok(engine.restart_count()))
     }
 
     #[inline]
@@ -251,20 +251,20 @@ impl Communicator {
 
     /// Waits for the non-blocking calls before this one, which keeps all calls in order.
     #[inline]
-    fn with_engine<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {
+    fn with_engine<R>(&self, work: impl FnOnce(&mut Engine) -> Result<R>) -> Result<R> {
         let mut engine = self.engine.borrow_mut();
         let engine = match &mut *engine {
             Some(engine) => engine,
             away => away.insert(self.reclaim_engine()?),
         };
-        Ok(work(engine))
+        work(engine)
     }
 
     /// Fails the group over a wrong argument. If the call were only skipped, the peers would pair
     /// theirs with this rank's next one.
     #[cold]
     fn refuse(&self, problem: String) -> Error {
-        self.with_engine(|_| self.group().fail(Error::Invalid(problem))).unwrap_or_else(|error| error)
+        self.group().fail(self.with_engine(|_| Ok(Error::Invalid(problem))).unwrap_or_else(|error| error))
     }
 
     /// Runs a call that leaves its input alone.
@@ -277,7 +277,7 @@ impl Communicator {
             in_place: false,
         };
         // SAFETY: both are borrowed for the call, so they are valid and apart. Inputs are only read.
-        self.with_engine(|engine| unsafe { engine.run(&call, counts, &buffers) })?
+        self.with_engine(|engine| unsafe { engine.run(&call, counts, &buffers) }.map_err(|error| *error))
     }
 
     /// Runs a call whose smaller buffer is this rank's block of the larger, and returns the output.
@@ -306,7 +306,7 @@ impl Communicator {
             in_place: true,
         };
         // SAFETY: both ranges lie in `data`, which is borrowed for the call, as the collective aliases them.
-        self.with_engine(|engine| unsafe { engine.run(&call, counts, &buffers) })??;
+        self.with_engine(|engine| unsafe { engine.run(&call, counts, &buffers) }.map_err(|error| *error))?;
         Ok(&mut data[output])
     }
 

@@ -16,7 +16,7 @@ pub(crate) const DEPTH: usize = 4;
 const MARK_BITS: u32 = 24;
 
 /// What the ranks of a call must agree on.
-pub(crate) type Signature = [u64; 2];
+pub(crate) type Signature = u128;
 
 #[derive(Default)]
 #[repr(C)]
@@ -105,9 +105,17 @@ impl Cursor {
     /// Starts the next frame, whose slot this rank may now write. Peers see it at the first signal.
     #[inline]
     pub fn open(&mut self, sequence: u64, signature: Signature) {
-        self.unchecked = (self.strangers > 0).then_some(self.frame);
+        if self.strangers > 0 {
+            self.unchecked = Some(self.frame);
+        }
         self.frame = Frame { number: self.frame.number + 1, sequence, signature };
         self.strangers = self.seen.len() - 1;
+    }
+
+    /// Starts the next frame of the same call.
+    #[inline]
+    pub fn open_next(&mut self) {
+        self.open(self.frame.sequence, self.frame.signature);
     }
 
     /// Publishes a mark, and with it all that this rank has written.
@@ -119,8 +127,8 @@ impl Cursor {
         }
         let header = board.header(self.rank, self.frame.number);
         if !reaches(last, flag_of(self.frame.number, 0)) {
-            header.signature[0].store(self.frame.signature[0], Ordering::Relaxed);
-            header.signature[1].store(self.frame.signature[1], Ordering::Relaxed);
+            header.signature[0].store(self.frame.signature as u64, Ordering::Relaxed);
+            header.signature[1].store((self.frame.signature >> 64) as u64, Ordering::Relaxed);
         }
         header.flag.store(flag, Ordering::Release);
         self.seen[self.rank] = flag;
@@ -139,14 +147,14 @@ impl Cursor {
         meanwhile: impl Fn(usize),
     ) -> Result<(), B::Error> {
         self.check_previous(board)?;
-        self.wait_in(board, self.frame, goals, meanwhile)
+        self.wait_in::<B, false>(board, goals, meanwhile)
     }
 
     /// Waits until every peer has opened this frame with the same signature.
     #[inline]
     pub fn meet_all<B: Board>(&mut self, board: &B, meanwhile: impl Fn(usize)) -> Result<(), B::Error> {
         self.check_previous(board)?;
-        if self.strangers == 0 { Ok(()) } else { self.wait_in(board, self.frame, self.openings(), meanwhile) }
+        if self.strangers == 0 { Ok(()) } else { self.wait_in::<B, false>(board, self.openings(), meanwhile) }
     }
 
     /// Ends the frame. It must have been signalled.
@@ -164,10 +172,12 @@ impl Cursor {
 
     #[inline]
     fn check_previous<B: Board>(&mut self, board: &B) -> Result<(), B::Error> {
-        match self.unchecked.take() {
-            Some(previous) => self.wait_in(board, previous, self.openings(), |_| ()),
-            None => Ok(()),
+        if self.unchecked.is_none() {
+            return Ok(());
         }
+        self.wait_in::<B, true>(board, self.openings(), |_| ())?;
+        self.unchecked = None;
+        Ok(())
     }
 
     #[inline]
@@ -177,35 +187,39 @@ impl Cursor {
         }
     }
 
-    /// Polls all the goals in each round, so that their cache misses overlap.
-    #[inline]
-    fn wait_in<B: Board>(
+    /// Waits in this frame or the unchecked one. It polls all the goals in each round, so that their
+    /// cache misses overlap.
+    #[inline(always)]
+    fn wait_in<B: Board, const PREVIOUS: bool>(
         &mut self,
         board: &B,
-        frame: Frame,
         goals: impl Iterator<Item = (usize, u32)> + Clone,
         meanwhile: impl Fn(usize),
     ) -> Result<(), B::Error> {
-        let opened = flag_of(frame.number, 0);
+        let frame_of = |cursor: &Self| cursor.unchecked.filter(|_| PREVIOUS).unwrap_or(cursor.frame);
+        let Frame { number, signature, .. } = frame_of(self);
+        let opened = flag_of(number, 0);
         let mut patience = B::Patience::default();
         loop {
             let mut missing = None;
             for (rank, mark) in goals.clone() {
-                let goal = flag_of(frame.number, mark);
+                let goal = flag_of(number, mark);
                 if reaches(self.seen[rank], goal) {
                     continue;
                 }
-                let header = board.header(rank, frame.number);
+                let header = board.header(rank, number);
                 let flag = header.flag.load(Ordering::Acquire);
                 meanwhile(rank);
                 if reaches(flag, opened) {
                     // Checked before the mark is reached, because another call may never reach it.
                     if !reaches(self.seen[rank], opened) {
-                        let theirs = [0, 1].map(|word| header.signature[word].load(Ordering::Relaxed));
-                        if theirs != frame.signature {
-                            return Err(board.mismatch(&frame, rank, theirs));
+                        let word =
+                            |index: usize| Signature::from(header.signature[index].load(Ordering::Relaxed));
+                        let theirs = word(0) | word(1) << 64;
+                        if theirs != signature {
+                            return Err(board.mismatch(&frame_of(self), rank, theirs));
                         }
-                        self.strangers -= usize::from(frame.number == self.frame.number);
+                        self.strangers -= usize::from(!PREVIOUS);
                     }
                     self.seen[rank] = flag;
                 }
@@ -216,7 +230,9 @@ impl Cursor {
             let Some((rank, header, flag)) = missing else { return Ok(()) };
             if !board.spin(&mut patience) {
                 self.ring_if_owed(board);
-                board.rest(&mut patience, &frame, rank, || header.flag.load(Ordering::Relaxed) != flag)?;
+                board.rest(&mut patience, &frame_of(self), rank, || {
+                    header.flag.load(Ordering::Relaxed) != flag
+                })?;
             }
         }
     }

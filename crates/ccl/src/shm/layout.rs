@@ -1,5 +1,5 @@
 //! What lies where in a group's shared memory: a notice, then for each rank a desk, frame slots,
-//! and the channels that lead to it. Pages that are never touched cost nothing.
+//! the channels that lead to it, and one lane for each peer. Pages that are never touched cost nothing.
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -20,6 +20,8 @@ pub(crate) const STAGE_BYTES: usize = 1 << 20;
 /// extra lines keeps the headers of different slots in different cache sets.
 const SLOT_BYTES: usize = 128 + STAGE_BYTES + 128 * 2;
 const PAGE: usize = 4096;
+/// Keeps a prefetcher that runs past the end of a lane out of the next, which other ranks use.
+const LANE_GAP: usize = PAGE + 384;
 
 /// What is the same for all ranks.
 #[repr(C, align(128))]
@@ -66,6 +68,8 @@ pub(crate) struct Desk {
 pub(crate) struct Layout {
     mapping: Mapping,
     channels: ChannelShape,
+    lane_bytes: usize,
+    lanes_start: usize,
     rank_bytes: usize,
 }
 
@@ -73,19 +77,31 @@ const SLOTS_START: usize = size_of::<Desk>();
 const CHANNELS_START: usize = SLOTS_START + DEPTH * SLOT_BYTES;
 
 impl Layout {
-    fn rank_bytes(ranks: usize) -> usize {
-        (CHANNELS_START + ranks * ChannelShape::new(ranks).bytes()).next_multiple_of(PAGE)
-            + PAGE
-            + DEPTH * 128 * 3
+    /// The lanes' size, where they start, and the size of a rank's part.
+    fn measures(ranks: usize) -> (usize, usize, usize) {
+        let lane_bytes = (STAGE_BYTES / ranks.next_power_of_two()).min(STAGE_BYTES / 4);
+        let lanes_start = CHANNELS_START + ranks * ChannelShape::new(ranks).bytes();
+        let end = lanes_start + ranks * (lane_bytes + LANE_GAP);
+        (lane_bytes, lanes_start, end.next_multiple_of(PAGE) + DEPTH * 128 * 3)
     }
 
     pub fn bytes(ranks: usize) -> usize {
-        PAGE + ranks * Self::rank_bytes(ranks)
+        PAGE + ranks * Self::measures(ranks).2
     }
 
     pub fn new(mapping: Mapping, ranks: usize) -> Self {
         assert!(mapping.extent.len >= Self::bytes(ranks));
-        Self { mapping, channels: ChannelShape::new(ranks), rank_bytes: Self::rank_bytes(ranks) }
+        let (lane_bytes, lanes_start, rank_bytes) = Self::measures(ranks);
+        Self { mapping, channels: ChannelShape::new(ranks), lane_bytes, lanes_start, rank_bytes }
+    }
+
+    pub fn lane_bytes(&self) -> usize {
+        self.lane_bytes
+    }
+
+    /// The lane that `from` writes for `to` until the two first trade.
+    pub fn lane(&self, from: usize, to: usize) -> *mut u8 {
+        self.part_of(from).wrapping_add(self.lanes_start + to * (self.lane_bytes + LANE_GAP))
     }
 
     pub fn mapping(&self) -> &Mapping {

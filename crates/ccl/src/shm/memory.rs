@@ -70,7 +70,7 @@ impl Mapping {
     /// Moves the memory into huge pages, where the kernel can.
     pub fn use_huge_pages(&self) {
         const MADV_COLLAPSE: i32 = 25;
-        if self.extent.len >= HUGE_PAGE && crate::tune("T_HUGE", 1) == 1 {
+        if self.extent.len >= HUGE_PAGE {
             self.advise(MADV_COLLAPSE);
         }
     }

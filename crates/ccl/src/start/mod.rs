@@ -10,7 +10,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::call::Form;
 use crate::shm::{Abilities, Group, JobMemory, Layout, MAX_RANKS, Member, read_process_memory};
-use crate::{Communicator, Error, Op, Result, Settings};
+use crate::{Communicator, Error, Op, Result, Settings, SingleCopy};
 
 fn check_size(size: usize) -> Result<()> {
     if (1..=MAX_RANKS).contains(&size) {
@@ -27,7 +27,7 @@ pub(crate) fn threads(size: usize, settings: &Settings) -> Result<Vec<Communicat
     let crowded = std::thread::available_parallelism().map_or(true, |cores| cores.get() < size);
     let join = |rank| {
         let group = Group::first(memory.clone(), extent, rank, members.clone(), settings.clone())?;
-        group.learn(Abilities { single_copy: settings.single_copy, crowded });
+        group.learn(Abilities { single_copy: settings.single_copy != SingleCopy::Never, crowded });
         Ok(Communicator::new(group))
     };
     (0..size).map(join).collect()
@@ -43,7 +43,9 @@ pub(crate) fn process(placement: &Placement, settings: &Settings) -> Result<Comm
         return Ok(threads(1, settings)?.remove(0));
     }
     // Under Yama, siblings may read each other only if they let their parent's descendants do so.
-    if let Some(parent) = getppid().filter(|parent| settings.single_copy && !parent.is_init()) {
+    if let Some(parent) =
+        getppid().filter(|parent| settings.single_copy != SingleCopy::Never && !parent.is_init())
+    {
         _ = set_ptracer(PTracer::ProcessID(parent));
     }
     let (memory, extent) = rendezvous::meet(placement, settings.timeout)?;
@@ -73,7 +75,8 @@ fn compare_notes(comm: &Communicator) -> Result<Abilities> {
         let read = unsafe { read_process_memory(member.pid, address as usize, (&raw mut found).cast(), 8) };
         read.is_ok() && found == expected
     };
-    let denied = !(group.settings.single_copy && group.members.iter().zip(&notes).all(readable));
+    let denied =
+        !(group.settings.single_copy != SingleCopy::Never && group.members.iter().zip(&notes).all(readable));
 
     let cores = sched_getaffinity(None).map_err(Error::system("read the CPU affinity"))?;
     let mut flags: Vec<u8> =

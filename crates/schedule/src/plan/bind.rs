@@ -82,8 +82,10 @@ pub struct Geometry {
     pub accumulator: usize,
     /// A rank's stage.
     pub stage: usize,
-    /// How much of it to fill in a segment, where the plan allows so little.
-    pub preferred_stage: usize,
+    /// A lane. It must hold an accumulator in each of [`LANE_SLOTS`](super::LANE_SLOTS).
+    pub lane: usize,
+    /// How much a rank should write to its stage and lanes in a segment, where the plan allows so little.
+    pub per_segment: usize,
 }
 
 /// A source or target of a [`Pass`].
@@ -175,8 +177,8 @@ impl Plan {
                     let operand = |&Place { rank, area, index, partial }| {
                         let before = || counts.before(self.collective, rank as usize, area, index as usize);
                         let offset = match area {
-                            Area::Stage => index as usize * slot_bytes,
-                            _ => (before() + range.start) * geometry.element,
+                            Area::Input | Area::Output => (before() + range.start) * geometry.element,
+                            _ => index as usize * slot_bytes,
                         };
                         Operand { offset, rank, area, partial }
                     };
@@ -196,11 +198,12 @@ impl Plan {
 
     /// The most elements of `width` bytes that a stage slot can hold.
     fn segment_limit(&self, width: usize, geometry: Geometry) -> Result<usize, Error> {
-        if self.stage_slots == 0 {
+        if self.written_slots == 0 {
             return Ok(usize::MAX);
         }
-        let room = geometry.stage / self.stage_slots;
-        let bytes = (geometry.preferred_stage / self.stage_slots).max(16 * LINE).min(room);
+        let share = |bytes: usize, slots: usize| bytes.checked_div(slots).unwrap_or(usize::MAX);
+        let room = share(geometry.stage, self.stage_slots).min(share(geometry.lane, self.lane_slots));
+        let bytes = (geometry.per_segment / self.written_slots).max(16 * LINE).min(room);
         match if bytes >= LINE { bytes / LINE * LINE } else { bytes } / width {
             0 => Err(Error::Invalid(format!(
                 "the schedule has a rank hold {} chunks on their way, and for this type the limit is {}",

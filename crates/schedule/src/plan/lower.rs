@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Access, Area, Fold, Milestone, Place, Plan, Task};
+use super::{Access, Area, Fold, LANE_SLOTS, Milestone, Place, Plan, Task};
 use crate::Verified;
 use crate::flow::{Flow, Value, ValueId};
 
@@ -27,7 +27,19 @@ struct Fate {
     pushed: bool,
     /// For an input of an in-place call, the result that takes its memory.
     replaced_by: Option<ValueId>,
-    stage_slot: Option<u32>,
+    /// Who reads it where it is not in a caller's buffer.
+    audience: Audience,
+    /// Its slot in its rank's stage or, if `lane_to` is set, in the lane to that rank.
+    slot: u32,
+    lane_to: Option<u32>,
+}
+
+#[derive(Default, Clone, Copy, PartialEq, Eq)]
+enum Audience {
+    #[default]
+    Nobody,
+    Only(u32),
+    Several,
 }
 
 struct Lowering<'a> {
@@ -37,6 +49,8 @@ struct Lowering<'a> {
     /// For each rank, the mark from which its buffers and staged inputs may be used.
     ready_marks: Vec<u32>,
     stage_slots: Vec<u32>,
+    /// The slots in use in the lane from one rank to another.
+    lane_slots: FxHashMap<(u32, u32), u32>,
 }
 
 /// One rank's work in one step.
@@ -53,10 +67,17 @@ impl Plan {
     /// made for in-place calls serves out-of-place ones too.
     pub fn lower(schedule: &Verified, rank: usize, access: Access, in_place: bool) -> Self {
         let lowering = Lowering::new(schedule, access, in_place);
+        let lanes = &lowering.lane_slots;
+        let mut written = lowering.stage_slots.clone();
+        lanes.iter().for_each(|(&(from, _), slots)| written[from as usize] += slots);
+        let ranks = 0..schedule.collective.ranks() as u32;
         Self {
             collective: schedule.collective,
             chunks: schedule.chunks,
             stage_slots: lowering.stage_slots.iter().copied().max().unwrap_or(0) as usize,
+            lane_slots: lanes.values().copied().max().unwrap_or(0) as usize,
+            written_slots: written.into_iter().max().unwrap_or(0) as usize,
+            partners: ranks.filter(|&peer| lanes.contains_key(&(rank as u32, peer))).collect(),
             stages_partials: lowering.fates.iter().any(|fate| fate.partial),
             tasks: lowering.tasks(rank as u32),
         }
@@ -72,13 +93,15 @@ impl<'a> Lowering<'a> {
             fates: vec![Fate::default(); schedule.flow.values.len()],
             ready_marks: vec![0; ranks],
             stage_slots: vec![0; ranks],
+            lane_slots: FxHashMap::default(),
         };
         lowering.count_readers();
         if in_place {
             lowering.find_replaced_inputs(schedule);
         }
         lowering.choose_pushes();
-        lowering.assign_stage_slots();
+        lowering.find_audiences();
+        lowering.assign_slots();
         lowering
     }
 
@@ -152,23 +175,34 @@ impl<'a> Lowering<'a> {
     /// Where `reader` finds its operand `id` in a caller's buffer, if it may read it there.
     fn buffer_place(&self, id: ValueId, reader: ValueId) -> Option<Place> {
         let (value, fate) = (self.value(id), self.fate(id));
-        let local = self.maker(reader).0 == value.rank;
+        let reachable =
+            self.maker(reader).0 == value.rank || !matches!(self.access, Access::Staged | Access::Traded);
         let place = |area, index| Place { rank: value.rank, area, index, partial: false };
         if let Some(block) = value.input_block {
             // A result that is made from an input by way of its only reader comes after that reader.
             let intact = fate.replaced_by.is_none_or(|result| {
                 result == reader || fate.readers == 1 && self.value(result).piece == value.piece
             });
-            return (intact && (local || self.access != Access::Staged)).then(|| place(Area::Input, block));
+            return (intact && reachable).then(|| place(Area::Input, block));
         }
-        let reachable = local || !matches!(self.access, Access::Staged | Access::ReadInputs);
+
         value.output_block.filter(|_| reachable && !fate.partial).map(|block| place(Area::Output, block))
     }
 
-    fn stage_place(&self, id: ValueId) -> Option<Place> {
-        let fate = self.fate(id);
-        let (rank, partial) = (self.value(id).rank, fate.partial);
-        fate.stage_slot.map(|index| Place { rank, area: Area::Stage, index, partial })
+    /// Where `viewer` finds a value that is in a stage or a lane.
+    fn stage_place(&self, id: ValueId, viewer: u32) -> Option<Place> {
+        let (holder, fate) = (self.value(id).rank, self.fate(id));
+        let (rank, area) = match fate.lane_to {
+            None => (holder, Area::Stage),
+            Some(reader) if viewer == holder => (reader, Area::LaneTo),
+            Some(_) => (holder, Area::LaneFrom),
+        };
+        (fate.audience != Audience::Nobody).then_some(Place {
+            rank,
+            area,
+            index: fate.slot,
+            partial: fate.partial,
+        })
     }
 
     fn output_place(&self, id: ValueId) -> Option<Place> {
@@ -176,26 +210,52 @@ impl<'a> Lowering<'a> {
         value.output_block.map(|index| Place { rank: value.rank, area: Area::Output, index, partial: false })
     }
 
-    fn assign_stage_slots(&mut self) {
+    fn find_audiences(&mut self) {
         for reader in self.ids() {
             for &id in self.operands(reader) {
-                let value = self.value(id);
-                let fused = self.fate(reader).pushed && value.input_block.is_none();
-                let unplaced = self.fate(id).stage_slot.is_none() && self.buffer_place(id, reader).is_none();
-                if self.is_needed(reader) && !fused && unplaced {
-                    let rank = value.rank as usize;
-                    self.fates[id as usize].stage_slot = Some(self.stage_slots[rank]);
-                    self.stage_slots[rank] += 1;
-                    if value.input_block.is_some() {
-                        self.ready_marks[rank] = INPUTS_STAGED;
-                    }
+                let fused = self.fate(reader).pushed && self.value(id).input_block.is_none();
+                if self.is_needed(reader) && !fused && self.buffer_place(id, reader).is_none() {
+                    let only = Audience::Only(self.maker(reader).0);
+                    let audience = &mut self.fates[id as usize].audience;
+                    *audience =
+                        if [Audience::Nobody, only].contains(audience) { only } else { Audience::Several };
                 }
             }
         }
     }
 
+    fn assign_slots(&mut self) {
+        let link = |value: &Value, fate: &Fate| match fate.audience {
+            Audience::Only(reader) if reader != value.rank && self.access == Access::Traded => {
+                Some((value.rank, reader))
+            }
+            _ => None,
+        };
+        let links: FxHashSet<_> =
+            self.flow.values.iter().zip(&self.fates).filter_map(|(value, fate)| link(value, fate)).collect();
+        for (value, fate) in
+            self.flow.values.iter().zip(&mut self.fates).filter(|(_, fate)| fate.audience != Audience::Nobody)
+        {
+            let two_way = link(value, fate).filter(|&(from, to)| links.contains(&(to, from)));
+            let slots = match two_way.map(|link| (link.1, self.lane_slots.entry(link).or_default())) {
+                Some((reader, slots)) if (*slots as usize) < LANE_SLOTS => {
+                    fate.lane_to = Some(reader);
+                    slots
+                }
+                _ => &mut self.stage_slots[value.rank as usize],
+            };
+            fate.slot = *slots;
+            *slots += 1;
+            if value.input_block.is_some() {
+                self.ready_marks[value.rank as usize] = INPUTS_STAGED;
+            }
+        }
+    }
+
     fn source(&self, id: ValueId, reader: ValueId) -> Place {
-        self.buffer_place(id, reader).or(self.stage_place(id)).expect("a value that is read has a place")
+        self.buffer_place(id, reader)
+            .or(self.stage_place(id, self.maker(reader).0))
+            .expect("a value that is read has a place")
     }
 
     fn ready(&self, rank: u32) -> Milestone {
@@ -229,7 +289,7 @@ impl<'a> Lowering<'a> {
                 let own = Place { rank: value.rank, area: Area::Input, index, partial: false };
                 vec![pushed_to.first().map_or(own, |&reader| self.source(id, reader))]
             } else {
-                targets.extend(self.stage_place(id));
+                targets.extend(self.stage_place(id, value.rank));
                 waits.extend(self.operands(id).iter().map(|&operand| self.available(operand)));
                 self.operands(id).iter().map(|&operand| self.source(operand, id)).collect()
             };
@@ -258,7 +318,7 @@ impl<'a> Lowering<'a> {
         self.for_each_fold(|value, fold, waits| {
             let done = Milestone { rank: value.rank, mark: mark_after(value.step) };
             let mut hosts = (fold.sources.iter().chain(&fold.targets))
-                .filter(|place| place.area != Area::Stage && place.rank != value.rank);
+                .filter(|place| place.area.is_buffer() && place.rank != value.rank);
             if value.rank != me {
                 awaited_marks.extend(waits.iter().filter(|wait| wait.rank == me).map(|wait| wait.mark));
                 if hosts.any(|place| place.rank == me) {
@@ -301,7 +361,7 @@ impl<'a> Lowering<'a> {
         self.ids().filter(move |&id| self.value(id).rank == me).filter_map(move |id| {
             let value = self.value(id);
             let source = Place { rank: me, area: Area::Input, index: value.input_block?, partial: false };
-            let targets = vec![self.stage_place(id)?];
+            let targets = vec![self.stage_place(id, me)?];
             Some(Fold { piece: value.piece, sources: vec![source], targets, contributions: 1 })
         })
     }

@@ -7,6 +7,10 @@
 //! A rank publishes its progress as a growing *mark*, and puts what others cannot read in place
 //! into its *stage*. Large data runs in *segments*: the whole plan once for each, with a fresh
 //! stage and fresh marks.
+//!
+//! Two ranks that each have something for the other alone can use a pair of *lanes* instead of
+//! their stages, and trade them after every segment. Each then writes to memory that it has just
+//! read, and a cache line that crosses between their cores carries data both ways.
 
 mod bind;
 mod lower;
@@ -16,13 +20,16 @@ pub use bind::{Counts, Geometry, Instruction, Operand, Pass, Program};
 
 use crate::Collective;
 
+/// The most slots in a lane.
+pub const LANE_SLOTS: usize = 16;
+
 /// What a rank may do to its peers' buffers. The rest goes through stages.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Access {
     /// Nothing.
     Staged,
-    /// Read inputs.
-    ReadInputs,
+    /// Nothing, but pairs of ranks trade lanes.
+    Traded,
     /// Read inputs and outputs.
     Read,
     /// Read, and write a result to all who need it. A receiver still fetches what it gets in step 0.
@@ -41,6 +48,18 @@ pub enum Area {
     Output,
     /// Memory that only its rank writes and all ranks can read.
     Stage,
+    /// The lane that this rank writes for the named rank.
+    LaneTo,
+    /// The lane that the named rank writes for this one.
+    LaneFrom,
+}
+
+impl Area {
+    /// Whether it is one of the caller's buffers.
+    #[inline]
+    pub fn is_buffer(self) -> bool {
+        matches!(self, Self::Input | Self::Output)
+    }
 }
 
 /// Where a piece is.
@@ -50,7 +69,7 @@ pub struct Place {
     pub rank: u32,
     /// The area.
     pub area: Area,
-    /// The block of a buffer, or the slot of a stage.
+    /// The block of a buffer, or the slot of a stage or lane.
     pub index: u32,
     /// Whether more will be added to it. Partial sums keep the accumulator's type and are not yet averaged.
     pub partial: bool,
@@ -99,6 +118,12 @@ pub struct Plan {
     pub chunks: usize,
     /// The stage slots of the rank that needs the most.
     pub stage_slots: usize,
+    /// The slots of the lane that needs the most.
+    pub lane_slots: usize,
+    /// The stage and lane slots that one rank writes, for the rank that writes the most.
+    pub written_slots: usize,
+    /// The ranks with which this one trades lanes after each segment.
+    pub partners: Vec<u32>,
     /// Whether any rank stages partial sums.
     pub stages_partials: bool,
     /// The tasks, in order. When they end, no peer touches this rank's buffers any more.
