@@ -30,7 +30,7 @@ struct Ready {
     lengths: (usize, usize),
     block_bytes: usize,
     direct_pays: bool,
-    kernel_copy_pays: bool,
+
     /// By reach, then by whether any rank is in place.
     scripts: [[Option<Script>; 2]; 3],
 }
@@ -126,7 +126,15 @@ impl Engine {
 
         self.executor.open(self.sequence, ready.signature);
         let (reach, in_place) = match ready.direct_pays {
-            true => self.executor.negotiate(mailbox, buffers, ready.kernel_copy_pays)?,
+            true => self.executor.negotiate(
+                mailbox,
+                buffers,
+                select::kernel_copy_pays(
+                    ready.collective,
+                    ready.block_bytes,
+                    [buffers.input.addr(), buffers.output.addr()],
+                ),
+            )?,
             false => (Reach::Staged, true),
         };
         self.last = (index, reach, in_place);
@@ -195,7 +203,7 @@ impl Engine {
             lengths,
             block_bytes,
             direct_pays: select::direct_pays(collective, block_bytes),
-            kernel_copy_pays: select::kernel_copy_pays(collective, block_bytes),
+
             scripts: Default::default(),
         };
         if stale.is_none() && self.ready.len() < READY_CALLS {

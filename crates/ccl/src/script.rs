@@ -80,6 +80,7 @@ impl Script {
             only_sends: match collective.kind() {
                 Kind::Broadcast | Kind::Scatter => group.rank == collective.root(),
                 Kind::Gather => group.rank != collective.root(),
+                Kind::Scan => group.rank == 0,
                 _ => false,
             },
             stage_offset,

@@ -127,6 +127,10 @@ impl Selector {
         if call.kind == Kind::Broadcast && reach == Reach::Direct && direct_pays(collective, block_bytes) {
             return Source::BuiltIn(Algorithm::TwoShot);
         }
+        // Nor that one-way traffic overlaps with the summing.
+        if call.kind == Kind::Reduce && reach == Reach::Staged && collective.ranks() == 2 {
+            return Source::BuiltIn(Algorithm::OneShot);
+        }
         let model = if reach == Reach::Staged { Model::STAGED } else { Model::DIRECT };
 
         let candidates = self.candidates.entry(collective).or_insert_with(|| Candidates::new(collective));
@@ -177,14 +181,36 @@ pub(crate) fn direct_pays(collective: Collective, block_bytes: usize) -> bool {
 }
 
 /// Whether one copy by the kernel, with its system call and page pinning, beats two of ours. It
-/// does not where the data must then be summed, where several ranks would pin the same pages, where
-/// streaming stores count, or with the `rep movsb` that the kernel uses on AMD.
-pub(crate) fn kernel_copy_pays(collective: Collective, block_bytes: usize) -> bool {
-    let one_reader = match collective.kind() {
-        Kind::Allgather | Kind::Broadcast => collective.ranks() == 2,
-        kind => !kind.combines(),
+/// does not where the data must then be summed, where several ranks would pin the same pages, or
+/// where streaming stores count.
+pub(crate) fn kernel_copy_pays(collective: Collective, block_bytes: usize, addresses: [usize; 2]) -> bool {
+    let both_ways = match collective.kind() {
+        Kind::Allgather => collective.ranks() == 2,
+        kind => matches!(kind, Kind::Alltoall | Kind::Sendrecv),
     };
-    one_reader && block_bytes >= 128 << 10 && buffer_bytes(collective, block_bytes) <= 16 << 20 && !is_amd()
+    let one_way = match collective.kind() {
+        Kind::Broadcast => collective.ranks() == 2,
+        kind => matches!(kind, Kind::Gather | Kind::Scatter),
+    };
+    // The kernel copies with `rep movsb`, which on AMD is fast only between addresses that are
+    // aligned alike. This rank's stand in for the peers'.
+    let suits = match is_amd() {
+        true => {
+            both_ways
+                && block_bytes >= 4 * KERNEL_COPY_FROM
+                && ((addresses[0] ^ addresses[1]) | block_bytes).is_multiple_of(32)
+        }
+        false => (both_ways || one_way) && block_bytes >= KERNEL_COPY_FROM,
+    };
+    suits && buffer_bytes(collective, block_bytes) <= 16 << 20
+}
+
+const KERNEL_COPY_FROM: usize = 128 << 10;
+
+/// Whether to lend a message's buffer to its receiver. Smaller messages are copied, so that their
+/// send returns at once.
+pub(crate) fn lending_pays(bytes: usize, through_kernel: bool) -> bool {
+    if through_kernel { (KERNEL_COPY_FROM..=16 << 20).contains(&bytes) } else { bytes >= 16 << 10 }
 }
 
 fn access(collective: Collective, block_bytes: usize, reach: Reach) -> Access {

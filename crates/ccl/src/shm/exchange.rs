@@ -8,17 +8,15 @@ use std::any::Any;
 use std::collections::VecDeque;
 
 use strum::Display;
-use tutti_kernels::{DType, Stores, copy, prefetch};
+use tutti_kernels::{DType, OneWayWriter, Stores, copy, prefetch, prefetch_for_write};
 
 use super::channel::{CELLS, Envelope};
 use super::group::Group;
 use super::layout::Visitor;
 use super::loan::{Loan, PeerMappings, read_process_memory};
 use crate::protocol::ring::{Reader, Writer};
-use crate::{Error, Result};
-
-/// Smaller messages are copied even where they could be lent, so that their send returns at once.
-const LEND_FROM: usize = 16 << 10;
+use crate::select::{lending_pays, stores_for};
+use crate::{Error, Result, SingleCopy};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Display)]
 pub(crate) enum Direction {
@@ -77,6 +75,7 @@ enum Destination {
 #[derive(Default)]
 struct Peer {
     writer: Writer,
+    cell_writer: OneWayWriter,
     reader: Reader,
     /// The last round of progress in which a send found the channel full. Later sends must not pass it.
     blocked_in_round: u64,
@@ -214,14 +213,17 @@ impl Exchange {
                 peer.blocked_in_round = self.round;
                 break;
             };
-            let loan = (sent == 0 && bytes >= LEND_FROM).then(|| group.loans([buffer])[0]);
-            let loan = loan.filter(|loan| loan.position != 0 || group.abilities().single_copy);
+            let loan = (sent == 0 && lending_pays(bytes, false)).then(|| group.loans([buffer])[0]);
+            let always = group.one_process || group.settings.single_copy == SingleCopy::Always;
+            let loan = loan.filter(|loan| {
+                loan.position != 0 || group.abilities().single_copy && (always || lending_pays(bytes, true))
+            });
             let len = channel.capacity().min(bytes - sent);
             // SAFETY: the cell is free and has room for `len` bytes or a loan; `post` vouches for the buffer.
             unsafe {
                 match loan {
                     Some(loan) => channel.data(cell, size_of::<Loan>()).cast::<Loan>().write(loan),
-                    None => copy(buffer.add(sent), channel.data(cell, len), len, Stores::Cached),
+                    None => peer.cell_writer.copy(buffer.add(sent), channel.data(cell, len), len),
                 }
                 channel.envelope(cell).write(Envelope { bytes, tag, dtype, lent: loan.is_some() });
             }
@@ -234,6 +236,15 @@ impl Exchange {
         }
         if operation.stage != before {
             group.layout.desk(to).mail.ring();
+            // The next message is likely to be like this one, and will find its lines ready.
+            if let Some(next) =
+                peer.writer.next_cell(channel.receipt(), CELLS).filter(|_| (128..4096).contains(&bytes))
+            {
+                let data = channel.data(next, bytes);
+                (0..bytes.min(channel.capacity()))
+                    .step_by(64)
+                    .for_each(|at| prefetch_for_write(data.wrapping_add(at)));
+            }
         }
         if let Stage::Lent(position) = operation.stage
             && peer.writer.is_released(channel.receipt(), position)
@@ -289,7 +300,7 @@ impl Exchange {
         };
         let len =
             if envelope.lent { envelope.bytes } else { channel.capacity().min(envelope.bytes - arrived) };
-        let target = destination.message().buffer;
+        let (target, stores) = (destination.message().buffer, stores_for(2 * envelope.bytes * group.size()));
         // SAFETY: the destination has room for the whole message, and the cell holds what the envelope says.
         unsafe {
             if envelope.lent {
@@ -301,7 +312,7 @@ impl Exchange {
                     len,
                 )?;
             } else {
-                copy(channel.data(cell, len), target.add(arrived), len, Stores::Cached);
+                copy(channel.data(cell, len), target.add(arrived), len, stores);
             }
         }
         self.peers[from].reader.release(channel.receipt());
@@ -367,7 +378,7 @@ impl Exchange {
                 if source.is_null() {
                     outcome = read_process_memory(group.members[from].pid, loan.address, target, bytes);
                 } else {
-                    copy(source, target, bytes, crate::select::stores_for(2 * bytes * group.size()));
+                    copy(source, target, bytes, stores_for(2 * bytes * group.size()));
                 }
             }
         }

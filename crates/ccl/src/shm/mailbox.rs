@@ -197,6 +197,7 @@ impl Mailbox {
 
     /// Takes the whole of the next message from `sender`, whether or not a receive wants it yet.
     pub(super) fn keep_next_from(&self, sender: usize) -> Result<()> {
+        self.group.check(u64::MAX)?;
         let mut begun = false;
         let rest_of_message = |exchange: &mut Exchange| {
             while (!begun || exchange.arriving_from(sender).is_some())

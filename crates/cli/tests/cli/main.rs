@@ -1,0 +1,51 @@
+//! Runs the `tutti` binary as a user would.
+
+mod bench;
+mod mpi;
+mod run;
+mod schedules;
+#[path = "../../../../tests/support/skip.rs"]
+mod skip;
+
+use std::process::Command;
+
+const TUTTI: &str = env!("CARGO_BIN_EXE_tutti");
+
+struct Outcome {
+    status: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Outcome {
+    fn of(command: &mut Command) -> Self {
+        let output = command.env("TUTTI_TIMEOUT", "60").output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
+    #[track_caller]
+    fn exits(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "stdout: {}\nstderr: {}", self.stdout, self.stderr);
+        self
+    }
+
+    fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+
+    /// The results of a benchmark, which must all be right.
+    #[track_caller]
+    fn results(self) -> Vec<serde_json::Value> {
+        let results = self.exits(0).json()["results"].as_array().unwrap().clone();
+        assert!(
+            !results.is_empty()
+                && results.iter().all(|row| row["wrong"] == 0 && row["time_us"].as_f64() > Some(0.0))
+        );
+        results
+    }
+}
+
+fn tutti(arguments: &str) -> Outcome {
+    Outcome::of(Command::new(TUTTI).args(arguments.split_whitespace()))
+}

@@ -1,0 +1,107 @@
+//! Beside real MPIs, which `scripts/compare_mpi.py --install-only` puts in .peers.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::skip::skip;
+use crate::{Outcome, TUTTI};
+
+fn installed(package: &str) -> Option<PathBuf> {
+    let prefix = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.peers").join(package).canonicalize();
+    prefix.inspect_err(|_| skip("mpi", format_args!("{package} is not installed in .peers"))).ok()
+}
+
+/// A command in the environment of an MPI's user, who may be root and have few cores.
+fn with_mpi(prefix: &Path, program: &str, arguments: &str) -> Command {
+    let mut command = Command::new(program);
+    command
+        .args(arguments.split_whitespace())
+        .env("PATH", format!("{}/bin:{}", prefix.display(), std::env::var("PATH").unwrap()));
+    command.env("I_MPI_ROOT", prefix).env("I_MPI_FABRICS", "shm").env("UCX_TLS", "self,sm");
+    command.envs([
+        ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+        ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+        ("OMPI_MCA_pml", "ob1"),
+    ]);
+    command.envs([("OMPI_MCA_btl", "self,sm"), ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")]);
+    command
+}
+
+#[test]
+fn every_abi_agrees_with_the_reference_on_the_same_ranks() {
+    for (package, library, abi) in [
+        ("impi-rt", "", "Mpich"),
+        ("openmpi", "", "OpenMpi"),
+        ("mpich", "", "Mpich"),
+        ("mpich", "lib/libmpi_abi.so.1", "Standard"),
+    ] {
+        let Some(prefix) = installed(package) else { continue };
+        let bench = |arguments: &str| {
+            let mut command = with_mpi(
+                &prefix,
+                TUTTI,
+                &format!("bench {arguments} -n 2 --backend tutti,mpi --iters 1 --format json"),
+            );
+            Outcome::of(command.env(
+                "TUTTI_MPI_LIBRARY",
+                if library.is_empty() { PathBuf::new() } else { prefix.join(library) },
+            ))
+        };
+        let all = bench("all --sizes 64,100K").exits(0);
+        assert!(all.json()["environment"]["mpi"].as_str().unwrap().ends_with(&format!("({abi} ABI)")));
+        assert_eq!(all.results().iter().filter(|row| row["backend"] == "mpi").count(), 21);
+        // Together these use every datatype and operator handle.
+        for (dtype, op) in
+            [("i8", "min"), ("u8", "and"), ("i16", "max"), ("u16", "or"), ("i32", "min"), ("u32", "xor")]
+                .into_iter()
+                .chain([("i64", "max"), ("u64", "prod"), ("f64", "sum"), ("f16", "sum"), ("bf16", "sum")])
+        {
+            bench(&format!("allreduce --sizes 3000 --memory shared --dtype {dtype} --op {op}")).results();
+        }
+    }
+}
+
+#[test]
+fn two_jobs_of_one_mpirun_do_not_mix_even_behind_wrapper_scripts() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = folder.path().join("wrapper.sh");
+    std::fs::write(&script, format!("sleep 0.$((3 - ${{PMI_RANK:-$PMIX_RANK}}))\n{TUTTI} bench barrier --iters 1 --format json\ntrue\n")).unwrap();
+    for prefix in ["impi-rt", "openmpi", "mpich"].into_iter().filter_map(installed) {
+        std::thread::scope(|scope| {
+            for ranks in [2, 3] {
+                let mut job = with_mpi(&prefix, "mpirun", &format!("-n {ranks} sh {}", script.display()));
+                scope.spawn(move || assert_eq!(Outcome::of(&mut job).results()[0]["ranks"], ranks));
+            }
+        });
+    }
+}
+
+#[test]
+fn the_library_of_another_mpi_is_refused() {
+    let Some((launcher, library)) = installed("openmpi").zip(installed("mpich")) else { return };
+    let mut command = with_mpi(&launcher, TUTTI, "run -n 2 -- ");
+    command
+        .args([TUTTI, "bench", "barrier", "--backend", "mpi"])
+        .env("TUTTI_MPI_LIBRARY", library.join("lib/libmpi.so.12"));
+    let refusal = Outcome::of(&mut command).exits(2).stderr;
+    assert!(refusal.contains("sees 1 rank(s) where the launcher started 2"), "{refusal}");
+}
+
+#[test]
+fn a_wrong_result_is_reported_and_exits_1() {
+    let folder = tempfile::tempdir().unwrap();
+    let library = folder.path().join("faulty.so");
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/faulty_mpi.c");
+    Outcome::of(Command::new("cc").args(["-shared", "-fPIC", "-o"]).arg(&library).arg(source)).exits(0);
+    let mut command = Command::new(TUTTI);
+    command
+        .args("bench allreduce --backend tutti,mpi --sizes 1K --format json".split(' '))
+        .env("TUTTI_MPI_LIBRARY", library);
+    let outcome = Outcome::of(&mut command).exits(1);
+    assert!(
+        outcome.stderr.starts_with("wrong result: mpi allreduce, rank 0: element 255 is"),
+        "{}",
+        outcome.stderr
+    );
+    assert_eq!([0, 1].map(|row| outcome.json()["results"][row]["wrong"].as_u64()), [Some(0), Some(2)]);
+}
