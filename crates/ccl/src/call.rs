@@ -64,7 +64,7 @@ impl Call {
             form: field(word >> 4)?,
             dtype: field(word >> 8)?,
             op: field(word >> 12)?,
-            root: (word % (1 << SCHEDULE_SHIFT) >> ROOT_SHIFT) as usize,
+            root: ((word % (1 << SCHEDULE_SHIFT)) >> ROOT_SHIFT) as usize,
             count: count as usize,
         })
     }

@@ -171,7 +171,7 @@ impl Communicator {
         if let Some(algorithm) = algorithm.filter(|algorithm| !algorithm.supports(kind)) {
             return Err(tutti_schedule::Error::Unsupported { algorithm, kind }.into());
         }
-        self.with_engine(|engine| Ok(engine.choose(kind, algorithm.map(Source::BuiltIn))))
+        self.choose(kind, algorithm.map(Source::BuiltIn))
     }
 
     /// Runs later calls of the schedule's kind with that schedule, until
@@ -195,7 +195,7 @@ impl Communicator {
                 self.size()
             )));
         }
-        self.with_engine(|engine| Ok(engine.choose(collective.kind(), Some(Source::Custom(schedule)))))
+        self.choose(collective.kind(), Some(Source::Custom(schedule)))
     }
 
     /// How the last collective call was run.
@@ -241,7 +241,17 @@ impl Communicator {
     /// Ends start-up.
     pub(crate) fn begin(&self, abilities: Abilities) -> Result<()> {
         self.group().learn(abilities);
-        self.with_engine(|engine| Ok(engine.restart_count()))
+        self.with_engine(|engine| {
+            engine.restart_count();
+            Ok(())
+        })
+    }
+
+    fn choose(&self, kind: Kind, source: Option<Source>) -> Result<()> {
+        self.with_engine(|engine| {
+            engine.choose(kind, source);
+            Ok(())
+        })
     }
 
     #[inline]
