@@ -141,6 +141,7 @@ impl Engine {
         let script = match &mut ready.scripts[reach as usize][usize::from(in_place)] {
             Some(script) => script,
             missing => {
+                self.selector.crowded = mailbox.group.abilities().crowded;
                 let plan = self.selector.plan(call, ready.collective, ready.block_bytes, reach, in_place)?;
                 let script = Script::new(
                     &mailbox.group,

@@ -76,7 +76,7 @@ impl Script {
         let mut script = Self {
             reducer,
             reach,
-            stores: select::stores_for((input + output) * element * group.size()),
+            stores: select::stores_for((input + output) * element, group.size()),
             only_sends: match collective.kind() {
                 Kind::Broadcast | Kind::Scatter => group.rank == collective.root(),
                 Kind::Gather => group.rank != collective.root(),

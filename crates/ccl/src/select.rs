@@ -83,6 +83,7 @@ pub(crate) struct NamedPlan {
 
 pub(crate) struct Selector {
     rank: usize,
+    pub crowded: bool,
     /// The caller's choice for each kind of collective.
     chosen: [Option<Source>; Kind::VARIANTS.len()],
     candidates: FxHashMap<Collective, Candidates>,
@@ -95,6 +96,7 @@ impl Selector {
     pub fn new(rank: usize) -> Self {
         Self {
             rank,
+            crowded: false,
             chosen: Default::default(),
             candidates: FxHashMap::default(),
             schedules: FxHashMap::default(),
@@ -133,6 +135,8 @@ impl Selector {
         }
         let model = if reach == Reach::Staged { Model::STAGED } else { Model::DIRECT };
 
+        // Where ranks share cores, a step takes a turn of the scheduler.
+        let model = if self.crowded { Model { per_step: 5e-6, ..model } } else { model };
         let candidates = self.candidates.entry(collective).or_insert_with(|| Candidates::new(collective));
         Source::BuiltIn(candidates.fastest(&model, block_bytes))
     }
@@ -228,7 +232,9 @@ fn access(collective: Collective, block_bytes: usize, reach: Reach) -> Access {
 /// How much a rank stages at a time. With its input and output it stays in a second-level cache.
 pub(crate) const SEGMENT_BYTES: usize = 256 << 10;
 
-/// How to write results, when all ranks together touch this many bytes.
-pub(crate) fn stores_for(footprint: usize) -> Stores {
-    if footprint > 48 << 20 { Stores::Streaming } else { Stores::Cached }
+/// How to write results, when each of so many ranks touches `bytes`. On AMD the last-level cache is
+/// worth using until it is full. On other servers it is no faster than memory once ranks share it.
+pub(crate) fn stores_for(bytes: usize, ranks: usize) -> Stores {
+    let shared_cache = if !is_amd() && bytes > 11 << 18 { 16 << 20 } else { 48 << 20 };
+    if bytes.saturating_mul(ranks) > shared_cache { Stores::Streaming } else { Stores::Cached }
 }

@@ -36,7 +36,7 @@ impl OneWayWriter {
         }
         self.copies = self.copies.wrapping_add(1);
         // Streaming must win clearly, because it also slows the reader.
-        let streaming = (self.pace[0] > 1.3 * self.pace[1]) != self.copies.is_multiple_of(TRY_EVERY);
+        let streaming = (self.pace[0] > 2.0 * self.pace[1]) != self.copies.is_multiple_of(TRY_EVERY);
         if self.copies > TRY_EVERY && !self.copies.is_multiple_of(TIME_EVERY) {
             return copy_with(streaming);
         }

@@ -300,7 +300,7 @@ impl Exchange {
         };
         let len =
             if envelope.lent { envelope.bytes } else { channel.capacity().min(envelope.bytes - arrived) };
-        let (target, stores) = (destination.message().buffer, stores_for(2 * envelope.bytes * group.size()));
+        let (target, stores) = (destination.message().buffer, stores_for(2 * envelope.bytes, group.size()));
         // SAFETY: the destination has room for the whole message, and the cell holds what the envelope says.
         unsafe {
             if envelope.lent {
@@ -378,7 +378,7 @@ impl Exchange {
                 if source.is_null() {
                     outcome = read_process_memory(group.members[from].pid, loan.address, target, bytes);
                 } else {
-                    copy(source, target, bytes, stores_for(2 * bytes * group.size()));
+                    copy(source, target, bytes, stores_for(2 * bytes, group.size()));
                 }
             }
         }
