@@ -46,6 +46,11 @@ def install(peer: Peer, folder: Path) -> Path:
     return prefix
 
 
+def build() -> Path:
+    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/tutti"
+
+
 def bench(peer: Peer, prefix: Path, options: argparse.Namespace, flags: list[str]) -> list[dict[str, Any]]:
     crowded = options.ranks > len(os.sched_getaffinity(0))
     if peer.name.startswith("openmpi"):
@@ -111,9 +116,7 @@ def main() -> None:
     peers = [(known[name], install(known[name], options.folder.resolve())) for name in options.peers.split(",")]
     if options.install_only:
         return
-    if options.tutti is None:
-        subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
-        options.tutti = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/tutti"
+    options.tutti = options.tutti or build()
 
     for mode in options.modes.split(","):
         flags = ["--memory", mode.removesuffix("-fresh")] + ["--fresh"] * mode.endswith("-fresh")

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tutti_ccl::schedule::plan::Counts;
 use tutti_ccl::schedule::{Collective, Verified};
-use tutti_ccl::{Algorithm, DType, Kind, Op};
+use tutti_ccl::{Algorithm, DType, Kind, Op, Placement};
 use tutti_vendor::mpi::Mpi;
 
 use crate::{Error, Result};
@@ -73,8 +73,8 @@ pub(crate) struct Case {
 }
 
 impl Config {
-    /// Refuses what cannot be measured on so many ranks, before any is started.
-    pub fn validate(&self, ranks: usize, threads: bool) -> Result<()> {
+    /// Refuses what cannot be measured on so many ranks, of which some are known to be on this host.
+    pub fn validate(&self, ranks: usize, ranks_here: usize, threads: bool) -> Result<()> {
         let Self { dtype, op, memory, .. } = *self;
         let refuse = |problem: String| Err(Error::Usage(problem));
         let reduces = self.collectives.iter().any(|&kind| kind.combines() && kind != Kind::Barrier);
@@ -110,15 +110,27 @@ impl Config {
                 _ => {}
             }
         }
-        let needed = self.sizes.iter().max().unwrap_or(&0) * 2 * ranks * self.backends.len();
+        let needed = self.sizes.iter().max().unwrap_or(&0) * 2 * ranks_here * self.backends.len();
         match crate::report::installed_memory() {
             Some(installed) if needed > installed => refuse(format!(
-                "the buffers of {ranks} ranks need {} MiB, and this machine has {}",
+                "the buffers of {ranks_here} rank(s) need {} MiB, and this machine has {}",
                 needed >> 20,
                 installed >> 20
             )),
             _ => Ok(()),
         }
+    }
+
+    /// Starts MPI if it is to be measured. Called before the ranks meet, this gives it the same
+    /// single-threaded mode as in its own benchmarks, even if Tutti then uses it too.
+    pub fn open_mpi(&self) -> Result<Option<&'static Mpi>> {
+        if !self.backends.contains(&Backend::Mpi) {
+            return Ok(None);
+        }
+        Ok(Some(tutti_ccl::open_mpi(
+            &Placement::from_env()?.unwrap_or_else(|| Placement::new(0, 1, "")),
+            false,
+        )?))
     }
 
     pub(crate) fn cases(&self, ranks: usize) -> Result<Vec<Case>> {

@@ -30,7 +30,7 @@ pub fn run(comm: &Communicator, config: &Config, mut printer: Option<Printer>) -
     printer.map_or(Ok(()), Printer::finish)?;
     // Nobody exits, which could make the launcher stop the job, before the results are out.
     harness.barrier()?;
-    libraries.close()?;
+
     Ok(wrong)
 }
 

@@ -50,6 +50,8 @@ pub struct Environment {
     cpu: Option<String>,
     simd: String,
     ranks: usize,
+    hosts: usize,
+    transport: &'static str,
     threads: bool,
     /// The cores that rank 0 may run on.
     pinning: Option<String>,
@@ -82,6 +84,8 @@ impl Environment {
             cpu: field("/proc/cpuinfo", "model name"),
             simd: Isa::best().to_string(),
             ranks: comm.size(),
+            hosts: comm.hosts().count(),
+            transport: comm.transport().0.into(),
             threads: comm.is_one_process(),
             pinning: field("/proc/thread-self/status", "Cpus_allowed_list"),
             single_copy: comm.has_single_copy(),
@@ -108,12 +112,26 @@ impl Printer {
     }
 
     pub(crate) fn begin(&mut self, environment: Environment) -> Result<()> {
-        let Environment { tutti, cpu, simd, ranks, threads, mpi, gpu, gpu_copy_gbps, summary, .. } =
-            &environment;
+        let Environment {
+            tutti,
+            cpu,
+            simd,
+            ranks,
+            hosts,
+            transport,
+            threads,
+            mpi,
+            gpu,
+            gpu_copy_gbps,
+            summary,
+            ..
+        } = &environment;
         if self.format == Format::Table {
             let (out, unit) = (&mut self.out, if *threads { "thread" } else { "process" });
             let cpu = cpu.as_deref().unwrap_or(std::env::consts::ARCH);
-            writeln!(out, "Tutti {tutti} on {cpu} ({simd}): {ranks} x {unit}, {summary}")?;
+            let spread =
+                if *hosts > 1 { format!(" on {hosts} hosts over {transport}") } else { String::new() };
+            writeln!(out, "Tutti {tutti} on {cpu} ({simd}): {ranks} x {unit}{spread}, {summary}")?;
             mpi.iter().try_for_each(|mpi| writeln!(out, "mpi: {mpi}"))?;
             if let Some((gpu, rate)) = gpu.as_ref().zip(*gpu_copy_gbps) {
                 writeln!(out, "GPU: {gpu}, whose own copy reads plus writes {rate:.0} GB/s")?;

@@ -6,6 +6,7 @@ use strum::VariantArray;
 use tutti_kernels::{DType, Op};
 use tutti_schedule::Kind;
 
+use crate::Error;
 use crate::protocol::frames::Signature;
 
 /// Which of the API's calls a collective serves.
@@ -31,57 +32,68 @@ pub(crate) struct Call {
     pub count: usize,
 }
 
-/// The low word of a signature is the count. The high one has 4 bits each for the kind, form, type and operator, then the
-/// root, then digests of the schedule that the caller chose and of the uneven counts.
-const ROOT_SHIFT: u32 = 16;
-const SCHEDULE_SHIFT: u32 = 26;
-const COUNTS_SHIFT: u32 = 42;
-const _: () = assert!(crate::MAX_RANKS <= 1 << (SCHEDULE_SHIFT - ROOT_SHIFT));
+/// The caller's buffers.
+pub(crate) struct Buffers {
+    pub input: *mut u8,
+    pub output: *mut u8,
+    /// Elements in the input and in the output.
+    pub lengths: (usize, usize),
+    pub in_place: bool,
+}
 
 impl Call {
+    pub const MAX_COUNT: usize = (1 << 48) - 1;
+
     /// A call with root 0, whose operator, if it has one, is the sum.
     #[inline]
     pub fn new(kind: Kind, dtype: DType, count: usize) -> Self {
         Self { kind, form: Form::Even, dtype, op: Op::Sum, root: 0, count }
     }
 
-    /// `schedule` and `counts` are hashes, or 0 for the default schedule and for even counts.
+    /// From the lowest bit: 48 of the count, 16 of the root, 4 each of the kind, form, type and
+    /// operator, and 48 of a digest of the chosen schedule and the uneven counts.
     #[inline]
-    pub fn signature(&self, schedule: u64, counts: u64) -> Signature {
+    pub fn signature(&self, digest: u64) -> Signature {
         let names =
             self.kind as u64 | (self.form as u64) << 4 | (self.dtype as u64) << 8 | (self.op as u64) << 12;
-        let digests = (schedule << SCHEDULE_SHIFT & ((1 << COUNTS_SHIFT) - 1)) | counts << COUNTS_SHIFT;
-        self.count as Signature | Signature::from(names | (self.root as u64) << ROOT_SHIFT | digests) << 64
+        Signature::from(self.count as u64 | (self.root as u64) << 48)
+            | Signature::from(names | digest << 16) << 64
     }
 
     fn from_signature(signature: Signature) -> Option<Self> {
-        let (count, word) = (signature as u64, (signature >> 64) as u64);
-        fn field<T: VariantArray + Copy>(bits: u64) -> Option<T> {
+        fn field<T: VariantArray + Copy>(bits: Signature) -> Option<T> {
             T::VARIANTS.get(bits as usize & 15).copied()
         }
         Some(Self {
-            kind: field(word)?,
-            form: field(word >> 4)?,
-            dtype: field(word >> 8)?,
-            op: field(word >> 12)?,
-            root: ((word % (1 << SCHEDULE_SHIFT)) >> ROOT_SHIFT) as usize,
-            count: count as usize,
+            kind: field(signature >> 64)?,
+            form: field(signature >> 68)?,
+            dtype: field(signature >> 72)?,
+            op: field(signature >> 76)?,
+            root: usize::from((signature >> 48) as u16),
+            count: signature as usize & Self::MAX_COUNT,
         })
     }
 
-    pub fn describe(signature: Signature) -> String {
+    fn describe(signature: Signature) -> String {
         Self::from_signature(signature)
             .map_or_else(|| "an unknown collective".into(), |call| call.to_string())
     }
 
-    /// Describes two calls that differ, even if only in a digest.
-    pub fn contrast(first: Signature, second: Signature) -> [String; 2] {
-        let mut calls = [first, second].map(Self::describe);
+    /// Names a call for a timeout's message.
+    pub fn during(sequence: u64, signature: Signature) -> String {
+        format!("call {sequence}, {}", Self::describe(signature))
+    }
+
+    /// The error for two ranks whose calls differ, even if only in the digest.
+    pub fn mismatch(sequence: u64, mut sides: [(usize, Signature); 2]) -> Error {
+        sides.sort_unstable();
+        let mut calls = sides.map(|(_, signature)| Self::describe(signature));
         if calls[0] == calls[1] {
-            let same_counts = (first ^ second) >> (64 + COUNTS_SHIFT) == 0;
-            calls[1] += if same_counts { " with another algorithm" } else { " with other counts" };
+            let uneven = Self::from_signature(sides[0].1).is_some_and(|call| call.form == Form::Uneven);
+            calls[1] +=
+                if uneven { " with other counts or another algorithm" } else { " with another algorithm" };
         }
-        calls
+        Error::Mismatch { sequence, ranks: sides.map(|(rank, _)| rank), calls }
     }
 }
 

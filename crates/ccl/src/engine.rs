@@ -1,64 +1,76 @@
-//! Takes a collective call from its description to the executor: checks it, agrees with the peers
-//! on how to reach their data, and finds its program. A warm call allocates nothing.
+//! Takes a collective call from its description to an executor: checks it, and finds its plan.
+//! On one host, a warm call allocates nothing.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
+use strum::VariantArray;
 use tutti_kernels::{Isa, Reducer};
 use tutti_schedule::plan::Counts;
 use tutti_schedule::{Collective, Kind, Verified};
 
-use crate::call::Call;
-use crate::executor::{Buffers, Executor};
+use crate::call::{Buffers, Call};
+use crate::messages::Mailbox;
+use crate::net::Team;
 use crate::protocol::frames::Signature;
-use crate::script::Script;
-use crate::select::{self, Reach, Route, Selector, Source};
-use crate::shm::{Mailbox, Visitor};
+use crate::relay::{Itinerary, Relayer};
+use crate::select::{self, Reach, Route, Selector, Source, Task};
+use crate::shm::{self, Script, Visitor};
 use crate::{Error, Result};
 
 /// How many different calls stay ready to run.
 const READY_CALLS: usize = 32;
 
-/// A call as it was last made, with a script for each way in which it has run.
+/// A call as it was last made.
 struct Ready {
     signature: Signature,
     collective: Collective,
     reducer: Reducer,
-
     /// The elements that this rank's input and output must have.
     lengths: (usize, usize),
     block_bytes: usize,
     direct_pays: bool,
+    /// On one host: by reach, then by whether any rank is in place.
+    scripts: [[Option<Script>; 2]; Reach::VARIANTS.len()],
+    /// Across hosts.
+    itinerary: Option<Itinerary>,
+}
 
-    /// By reach, then by whether any rank is in place.
-    scripts: [[Option<Script>; 2]; 3],
+enum Executor {
+    OneHost(Box<shm::Executor>),
+    Hosts(Box<Relayer>),
 }
 
 pub(crate) struct Engine {
+    /// Before the mailbox, so that its transports close while the job's network is still there.
+    executor: Executor,
     mailbox: Arc<Mailbox>,
     selector: Selector,
-    executor: Executor,
     isa: Isa,
     ready: Vec<Ready>,
     /// The index of the last call in `ready`, and how it ran.
     last: (usize, Reach, bool),
-    /// An outdated script, whose memory the next one takes over.
-    spare: Option<Script>,
+    /// What an outdated call leaves, whose memory the next one takes over.
+    spare: (Option<Script>, Option<Itinerary>),
     evictions: usize,
     sequence: u64,
 }
 
 impl Engine {
     pub fn new(mailbox: Arc<Mailbox>) -> Self {
+        let group = &mailbox.group;
         Self {
-            selector: Selector::new(mailbox.group.rank),
-            executor: Executor::new(&mailbox.group),
+            executor: match group.team {
+                None => Executor::OneHost(shm::Executor::new(group).into()),
+                Some(_) => Executor::Hosts(Relayer::new(group).into()),
+            },
             mailbox,
+            selector: Selector::default(),
             isa: Isa::best(),
             ready: Vec::new(),
             last: (0, Reach::Staged, true),
-            spare: None,
+            spare: (None, None),
             evictions: 0,
             sequence: 0,
         }
@@ -82,13 +94,28 @@ impl Engine {
 
     pub fn last_route(&self) -> Option<Route> {
         let (index, reach, in_place) = self.last;
-        let script = self.ready.get(index)?.scripts[reach as usize][usize::from(in_place)].as_ref()?;
-        Some(Route::new(&script.plan.name, reach))
+        let ready = self.ready.get(index)?;
+        Some(match &ready.itinerary {
+            Some(itinerary) => Route {
+                algorithm: itinerary.plan.name.clone(),
+                transfer: Team::of(&self.mailbox.group).transport().0.into(),
+            },
+            None => Route {
+                algorithm: ready.scripts[reach as usize][usize::from(in_place)].as_ref()?.plan.name.clone(),
+                transfer: reach.into(),
+            },
+        })
     }
 
     pub fn direct_schedule(&mut self, call: &Call) -> Result<Arc<Verified>> {
-        let collective = Collective::rooted(call.kind, self.mailbox.group.size(), call.root)?;
-        self.selector.direct_schedule(call, collective)
+        let group = &self.mailbox.group;
+        let collective = Collective::rooted(call.kind, group.size(), call.root)?;
+        self.selector.direct_schedule(Task {
+            group,
+            call,
+            collective,
+            block_bytes: call.count.saturating_mul(call.dtype.size()),
+        })
     }
 
     /// Runs a collective. Any error fails the group, because the peers would wait for this call.
@@ -108,67 +135,83 @@ impl Engine {
     fn fail(&mut self, error: Error, call: &Call, buffers: &Buffers) -> Error {
         let group = &self.mailbox.group;
         let error = group.fail(error);
-        if error != Error::Forked && self.executor.end_visit(group) {
-            group.take_back(Visitor::Collective, (buffers.output, buffers.lengths.1 * call.dtype.size()));
+        match &mut self.executor {
+            _ if error == Error::Forked => {}
+            Executor::Hosts(relayer) => relayer.cancel(group),
+            Executor::OneHost(executor) => {
+                if let Some(offered) = executor.end_visit(group) {
+                    let written = (buffers.output, buffers.lengths.1 * call.dtype.size());
+                    group.take_back(Visitor::Collective, (offered == Reach::Direct).then_some(written));
+                }
+            }
         }
         error
     }
 
     #[inline]
     unsafe fn try_run(&mut self, call: &Call, counts: Counts, buffers: &Buffers) -> Result<()> {
-        self.mailbox.group.check(self.executor.next_frame())?;
+        self.mailbox.group.check(self.mailbox.group.next_frame())?;
         self.sequence += 1;
         let index = self.find_ready(call, counts)?;
         let (mailbox, ready) = (&*self.mailbox, &mut self.ready[index]);
         if buffers.lengths != ready.lengths {
             return Err(wrong_lengths(call, buffers.lengths, ready.lengths));
         }
+        let (group, collective, block_bytes, reducer) =
+            (&mailbox.group, ready.collective, ready.block_bytes, &ready.reducer);
+        let task = || Task { group, call, collective, block_bytes };
+        self.last.0 = index;
 
-        self.executor.open(self.sequence, ready.signature);
+        let executor = match &mut self.executor {
+            Executor::OneHost(executor) => executor,
+            Executor::Hosts(relayer) => {
+                let itinerary = match &mut ready.itinerary {
+                    Some(itinerary) => itinerary,
+                    missing => {
+                        let plan = self.selector.relay(task(), reducer.width(true) > reducer.width(false))?;
+                        missing.insert(Itinerary::new(group, plan, counts, *reducer, self.spare.1.take()))
+                    }
+                };
+                // SAFETY: the itinerary is bound to the buffers' lengths, and the rest is the caller's promise.
+                return unsafe { relayer.run(mailbox, (self.sequence, ready.signature), itinerary, buffers) };
+            }
+        };
+        executor.open(self.sequence, ready.signature);
         let (reach, in_place) = match ready.direct_pays {
-            true => self.executor.negotiate(
-                mailbox,
-                buffers,
-                select::kernel_copy_pays(
-                    ready.collective,
-                    ready.block_bytes,
-                    [buffers.input.addr(), buffers.output.addr()],
-                ),
-            )?,
+            true => executor.negotiate(mailbox, &task(), counts, buffers)?,
             false => (Reach::Staged, true),
         };
         self.last = (index, reach, in_place);
         let script = match &mut ready.scripts[reach as usize][usize::from(in_place)] {
             Some(script) => script,
             missing => {
-                self.selector.crowded = mailbox.group.abilities().crowded;
-                let plan = self.selector.plan(call, ready.collective, ready.block_bytes, reach, in_place)?;
-                let script = Script::new(
-                    &mailbox.group,
+                let plan = self.selector.plan(task(), reach, in_place)?;
+                missing.insert(Script::new(
+                    group,
                     plan,
                     counts,
-                    ready.reducer,
+                    *reducer,
                     (reach, ready.direct_pays),
-                    self.spare.take(),
-                );
-                missing.insert(script?)
+                    self.spare.0.take(),
+                )?)
             }
         };
         // SAFETY: the script is bound to the buffers' lengths, and the rest is the caller's promise.
-        unsafe { self.executor.run(mailbox, script, buffers) }
+        unsafe { executor.run(mailbox, script, buffers) }
     }
 
     #[inline]
     fn find_ready(&mut self, call: &Call, counts: Counts) -> Result<usize> {
         let (counts_digest, reusable) = match counts {
             Counts::Even(_) => (0, true),
-            Counts::Uneven(counts) => (FxBuildHasher.hash_one(counts), false),
+            Counts::Uneven(counts) => (BuildHasherDefault::<DefaultHasher>::new().hash_one(counts), false),
         };
-        // A root that is out of range would spill into the other fields of the signature.
-        if call.root >= self.mailbox.group.size() {
+        // Either would spill into the other fields of the signature.
+        if call.root >= self.mailbox.group.size() || call.count > Call::MAX_COUNT {
             Collective::rooted(call.kind, self.mailbox.group.size(), call.root)?;
+            return Err(Error::Invalid(format!("{call} has more elements than any memory holds")));
         }
-        let signature = call.signature(self.selector.digest(call), counts_digest);
+        let signature = call.signature(self.selector.digest(call) ^ counts_digest);
         let found = match self.ready.get(self.last.0) {
             Some(ready) if ready.signature == signature => Some(self.last.0),
             _ => self.ready.iter().position(|ready| ready.signature == signature),
@@ -200,12 +243,11 @@ impl Engine {
             signature,
             collective,
             reducer,
-
             lengths,
             block_bytes,
             direct_pays: select::direct_pays(collective, block_bytes),
-
             scripts: Default::default(),
+            itinerary: None,
         };
         if stale.is_none() && self.ready.len() < READY_CALLS {
             self.ready.push(ready);
@@ -214,8 +256,8 @@ impl Engine {
         self.evictions += 1;
         // Scattered rather than in turn, so that a cycle of slightly too many calls mostly hits.
         let index = stale.unwrap_or(FxBuildHasher.hash_one(self.evictions) as usize % READY_CALLS);
-        self.spare =
-            std::mem::replace(&mut self.ready[index], ready).scripts.into_iter().flatten().flatten().next();
+        let old = std::mem::replace(&mut self.ready[index], ready);
+        self.spare = (old.scripts.into_iter().flatten().flatten().next(), old.itinerary);
         Ok(index)
     }
 }

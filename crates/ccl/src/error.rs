@@ -35,6 +35,14 @@ pub enum Error {
         /// The rank.
         rank: usize,
     },
+    /// The connection to a rank could not be made, or broke.
+    #[error("rank {rank} cannot be reached: {cause}")]
+    Unreachable {
+        /// The rank.
+        rank: usize,
+        /// What the network said.
+        cause: String,
+    },
     /// A wait took longer than [`Settings::timeout`](crate::Settings::timeout).
     #[error("rank {rank} waited {waited:?} for {} in {during}", list_ranks(missing))]
     Timeout {
@@ -92,5 +100,14 @@ impl Error {
 impl From<tutti_schedule::Error> for Error {
     fn from(error: tutti_schedule::Error) -> Self {
         Self::Invalid(error.to_string())
+    }
+}
+
+impl From<tutti_vendor::Error> for Error {
+    fn from(error: tutti_vendor::Error) -> Self {
+        match error {
+            tutti_vendor::Error::Failed(cause) => Self::System { action: "use the transport".into(), cause },
+            _ => Self::Invalid(error.to_string()),
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::{Error, Result, TransportKind};
 
 /// How a communicator behaves. Groups made by `split` inherit it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -12,6 +12,15 @@ pub struct Settings {
     pub timeout: Duration,
     /// When peers read ordinary buffers in place. `TUTTI_SINGLE_COPY`: `auto`, `on` or `off`.
     pub single_copy: SingleCopy,
+    /// The transport between hosts, if it is not to be chosen. `TUTTI_TRANSPORT`. In a job on one host,
+    /// any but shared memory is used between all of its processes.
+    pub transport: Option<TransportKind>,
+    /// The network interface on which this rank takes calls, if not the one by which it reaches rank 0. `TUTTI_INTERFACE`.
+    pub interface: Option<String>,
+    /// A label that keeps this rank from sharing memory with those that have another. `TUTTI_HOST`.
+    pub host: Option<String>,
+    /// Whether rank 0 says on stderr what it chooses, and why. `TUTTI_LOG=debug`.
+    pub log: bool,
 }
 
 /// When peers read ordinary buffers in place rather than through shared staging memory. Between
@@ -31,7 +40,14 @@ pub enum SingleCopy {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(600), single_copy: SingleCopy::Auto }
+        Self {
+            timeout: Duration::from_secs(600),
+            single_copy: SingleCopy::Auto,
+            transport: None,
+            interface: None,
+            host: None,
+            log: false,
+        }
     }
 }
 
@@ -45,7 +61,21 @@ impl Settings {
         let single_copy = variable("TUTTI_SINGLE_COPY", "auto, on or off", |text| {
             tutti_schedule::parse_name("", text).ok()
         })?;
+        let transport = variable("TUTTI_TRANSPORT", "auto, shm, tcp, mpi or ucx", |text| {
+            if text.eq_ignore_ascii_case("auto") {
+                Some(None)
+            } else {
+                tutti_schedule::parse_name("", text).ok().map(Some)
+            }
+        })?;
+        let log = variable("TUTTI_LOG", "debug or off", |text| {
+            ["off", "debug"].iter().position(|level| level.eq_ignore_ascii_case(text))
+        })?;
         Ok(Self {
+            transport: transport.flatten(),
+            interface: text_of("TUTTI_INTERFACE"),
+            host: text_of("TUTTI_HOST"),
+            log: log == Some(1),
             timeout: timeout.unwrap_or(defaults.timeout),
             single_copy: single_copy.unwrap_or(defaults.single_copy),
         })
@@ -55,6 +85,12 @@ impl Settings {
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// The same with a transport between hosts.
+    #[must_use]
+    pub fn with_transport(self, transport: TransportKind) -> Self {
+        Self { transport: Some(transport), ..self }
     }
 
     /// The same with another rule for single-copy transfers.

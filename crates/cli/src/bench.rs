@@ -2,11 +2,10 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 
 use strum::VariantArray;
-use tutti_bench::{Algo, Backend, Config, Format, Memory, Printer};
-use tutti_ccl::{Communicator, DType, Kind, Op, Placement, Settings};
+use tutti_bench::{Backend, Config, Format, Memory, Printer};
+use tutti_ccl::{Communicator, DType, Kind, Op, Placement, Settings, TransportKind};
 
 use crate::failure::{Failure, NEGATIVE, Result};
 use crate::{files, launch, named, pinning};
@@ -35,6 +34,9 @@ pub struct Arguments {
     /// host (ordinary vectors), shared (each library's own allocator) or cuda
     #[arg(long, default_value = "host", value_parser = named::<Memory>("memory"))]
     memory: Memory,
+    /// Between hosts, or with -n between all ranks: shm, tcp, mpi or ucx [default: chosen]
+    #[arg(long, value_parser = named::<TransportKind>("transport"), conflicts_with = "threads")]
+    transport: Option<TransportKind>,
     /// Tutti's algorithm or a schedule file [default: the cost model's choice]
     #[arg(long, value_name = "NAME|FILE")]
     algo: Option<String>,
@@ -63,38 +65,45 @@ fn collectives(text: &str) -> std::result::Result<Vec<Kind>, String> {
     }
 }
 
-fn algo(text: &str) -> Result<Algo> {
-    let path = Path::new(text);
-    match text.parse() {
-        Ok(algorithm) => Ok(Algo::BuiltIn(algorithm)),
-        Err(unknown) if !path.exists() && !text.contains(['.', '/']) => {
-            Err(Failure::usage(format!("{unknown}, or name a file")))
-        }
-        Err(_) => Ok(Algo::Schedule(
-            files::read_schedule(path)?.verify().map_err(|error| files::about(path, error))?.into(),
-        )),
-    }
-}
-
 impl Arguments {
     pub fn run(self) -> Result {
-        let placement = Placement::from_env();
+        let placement = Placement::from_env()?;
         let start = self.ranks.filter(|_| !self.as_rank);
-        let (rank, size) = match (start, placement) {
-            (Some(ranks), _) => (0, ranks),
-            (None, placement) => placement?.map_or((0, 1), |placement| (placement.rank, placement.size)),
-        };
+        let (rank, size) = placement.as_ref().map_or((0, 1), |placement| (placement.rank, placement.size));
+        let size = start.unwrap_or(size);
         let checked = self.config().and_then(|config| {
-            config.validate(size, self.threads)?;
-            Ok((config, Settings::from_env()?))
+            if let (Some(_), Some(outer)) = (start, placement.as_ref().filter(|outer| outer.size > 1)) {
+                return Err(Failure::usage(format!(
+                    "{} has started {} ranks already; leave out -n to join them",
+                    outer.launcher, outer.size
+                )));
+            }
+            config.validate(size, start.unwrap_or(1), self.threads)?;
+            let settings = Settings::from_env()?;
+            Ok((
+                config,
+                match self.transport {
+                    Some(transport) => settings.with_transport(transport),
+                    None => settings,
+                },
+            ))
         });
         let (config, settings) = checked.map_err(|failure| said_once(rank, failure))?;
         match start {
-            None => self.be_rank(&Communicator::world()?, &config),
+            None => {
+                config.open_mpi().map_err(|error| said_once(rank, error.into()))?;
+                self.be_rank(
+                    &Communicator::join(&placement.unwrap_or_else(|| Placement::new(0, 1, "")), &settings)?,
+                    &config,
+                )
+            }
             Some(ranks) if self.threads => {
                 self.start_threads(Communicator::threads(ranks, &settings)?, &config)
             }
-            Some(ranks) => start_processes(ranks, &config),
+            Some(ranks) => start_processes(
+                ranks,
+                config.backends.contains(&Backend::Mpi) || settings.transport == Some(TransportKind::Mpi),
+            ),
         }
     }
 
@@ -106,7 +115,7 @@ impl Arguments {
             op: self.op,
             backends: self.backend.clone(),
             memory: self.memory,
-            algo: self.algo.as_deref().map(algo).transpose()?,
+            algo: self.algo.as_deref().map(files::algorithm_or_schedule).transpose()?,
             iterations: self.iters,
             fresh: self.fresh,
         })
@@ -120,11 +129,10 @@ impl Arguments {
             Err(error) => {
                 comm.abort_handle().abort(&error.to_string());
                 // Rank 0 speaks for all, unless the trouble is that it cannot.
+                use tutti_ccl::Error::{PeerDied, Timeout, Unreachable};
                 let about_rank_0 = matches!(
                     &error,
-                    tutti_bench::Error::Tutti(
-                        tutti_ccl::Error::PeerDied { rank: 0 } | tutti_ccl::Error::Timeout { .. }
-                    )
+                    tutti_bench::Error::Tutti(PeerDied { rank: 0 } | Timeout { .. } | Unreachable { .. })
                 );
                 if about_rank_0 {
                     return Err(error.into());
@@ -161,13 +169,13 @@ fn said_once(rank: usize, failure: Failure) -> Failure {
 }
 
 /// Runs this very command line again, once for each rank. MPI's ranks must come from its own launcher.
-fn start_processes(ranks: usize, config: &Config) -> Result {
+fn start_processes(ranks: usize, uses_mpi: bool) -> Result {
     let mut command: Vec<OsString> = std::env::args_os().collect();
     command[0] = std::env::current_exe()?.into();
     command.insert(2, "--as-rank".into());
-    if !config.backends.contains(&Backend::Mpi) {
+    if !uses_mpi {
         return launch::launch(ranks, true, &command);
     }
     let error = std::process::Command::new("mpirun").args(["-n", &ranks.to_string()]).args(command).exec();
-    Err(Failure::usage(format!("--backend mpi needs an mpirun on the PATH to start its ranks: {error}")))
+    Err(Failure::usage(format!("MPI needs an mpirun on the PATH to start its ranks: {error}")))
 }

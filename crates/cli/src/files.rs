@@ -5,7 +5,8 @@ use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use tutti_schedule::{Schedule, limits};
+use tutti_bench::Algo;
+use tutti_schedule::{Schedule, Verified, limits};
 
 use crate::failure::{Failure, Result};
 
@@ -28,6 +29,10 @@ pub fn read_schedule(path: &Path) -> Result<Schedule> {
     Schedule::from_json(&text).map_err(|error| about(path, error))
 }
 
+pub fn read_verified(path: &Path) -> Result<Verified> {
+    read_schedule(path)?.verify().map_err(|error| about(path, error))
+}
+
 /// Replaces the file in one step, so that a failure leaves the old one whole.
 pub fn write_atomically(path: &Path, text: &str) -> Result {
     let write = || {
@@ -45,4 +50,16 @@ pub fn write_atomically(path: &Path, text: &str) -> Result {
         file.persist(target).map(drop).map_err(|error| error.error)
     };
     write().map_err(|error| about(path, format_args!("cannot write it: {}", error.kind())))
+}
+
+/// What `--algo` names: a built-in algorithm, or else a file with a schedule, which is verified.
+pub fn algorithm_or_schedule(text: &str) -> Result<Algo> {
+    let path = Path::new(text);
+    match text.parse() {
+        Ok(algorithm) => Ok(Algo::BuiltIn(algorithm)),
+        Err(unknown) if !path.exists() && !text.contains(['.', '/']) => {
+            Err(Failure::usage(format!("{unknown}, or name a file")))
+        }
+        Err(_) => Ok(Algo::Schedule(read_verified(path)?.into())),
+    }
 }

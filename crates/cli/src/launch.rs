@@ -52,8 +52,20 @@ struct Job {
     signalled: bool,
 }
 
+/// As under `nohup`, which a handler would undo for the launcher and its ranks.
+fn ignores_hangups() -> bool {
+    let mut current = std::mem::MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: without a new action this only fills in the current one, and zeros are a valid one.
+    unsafe {
+        libc::sigaction(SIGHUP, std::ptr::null(), current.as_mut_ptr());
+        current.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}
+
 pub fn launch(ranks: usize, pin: bool, command: &[OsString]) -> Result {
-    let mut signals = SignalsInfo::<WithOrigin>::new([SIGCHLD, SIGINT, SIGTERM, SIGHUP])?;
+    let mut signals = SignalsInfo::<WithOrigin>::new(
+        [SIGCHLD, SIGINT, SIGTERM].into_iter().chain((!ignores_hangups()).then_some(SIGHUP)),
+    )?;
     let (sender, events) = mpsc::channel();
     std::thread::spawn(move || signals.forever().try_for_each(|origin| sender.send(origin)));
     // What a rank leaves behind, as a wrapper script does, comes to this process and can be stopped too.

@@ -1,11 +1,13 @@
 //! The `tutti` command. It translates arguments and results; the work is done in the libraries.
 
 mod bench;
+mod doctor;
 mod failure;
 mod files;
 mod launch;
 mod pinning;
 mod schedules;
+mod simulate;
 
 use std::process::ExitCode;
 
@@ -33,6 +35,18 @@ enum Command {
     Verify(schedules::Verify),
     /// Print a schedule file step by step
     Show(schedules::Show),
+    /// Predict the time of algorithms or schedule files on a network
+    Simulate(simulate::Arguments),
+    /// Say what this host offers, what Tutti will use, and why
+    Doctor(doctor::Arguments),
+}
+
+/// How a command other than `bench` prints.
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
+enum Format {
+    Text,
+    Json,
 }
 
 fn main() -> ExitCode {
@@ -42,6 +56,8 @@ fn main() -> ExitCode {
         Command::Plan(arguments) => arguments.run(),
         Command::Verify(arguments) => arguments.run(),
         Command::Show(arguments) => arguments.run(),
+        Command::Simulate(arguments) => arguments.run(),
+        Command::Doctor(arguments) => arguments.run(),
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -1,21 +1,16 @@
 //! `tutti plan`, `verify` and `show`.
 
 use std::io::{BufWriter, Write, stdout};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde_json::json;
 use tutti_schedule::cost::{Candidates, Cost, Model};
-use tutti_schedule::{Algorithm, Collective, Error, Kind, Schedule, Verified};
+use tutti_schedule::{Algorithm, Collective, Error, Hosts, Kind, Recipe, Schedule, Verified};
 
 use crate::failure::{Failure, NEGATIVE, Result};
-use crate::{files, named};
-
-#[derive(Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
-#[strum(serialize_all = "lowercase")]
-enum Format {
-    Text,
-    Json,
-}
+use crate::{Format, files, named};
 
 #[derive(Clone, Copy, strum::Display, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
@@ -37,9 +32,12 @@ pub struct Plan {
     /// or pairwise [default: the cost model's choice]
     #[arg(long)]
     algo: Option<Algorithm>,
-    /// The root, for collectives that have one
-    #[arg(long, default_value_t = 0)]
-    root: usize,
+    /// The root, for collectives that have one [default: 0]
+    #[arg(long)]
+    root: Option<usize>,
+    /// Plan for hosts with this many ranks each, on a network
+    #[arg(long, default_value = "1", conflicts_with_all = ["chunks", "model"])]
+    ranks_per_host: NonZeroUsize,
     /// The number of chunks of a pipelined algorithm [default: 8]
     #[arg(long, requires = "algo")]
     chunks: Option<usize>,
@@ -78,18 +76,42 @@ pub struct Show {
     format: Format,
 }
 
+/// Hosts that are filled with consecutive ranks.
+pub fn hosts(ranks: usize, ranks_per_host: usize) -> Arc<Hosts> {
+    Arc::new(Hosts::new((0..ranks).map(|rank| rank / ranks_per_host)))
+}
+
+/// The bytes in a block, if a rank's largest buffer has `size`.
+pub fn block_bytes(collective: Collective, size: usize) -> usize {
+    match collective.kind() {
+        Kind::Barrier => 0,
+        kind if kind.has_block_per_rank() => size / collective.ranks(),
+        _ => size,
+    }
+}
+
 impl Plan {
     pub fn run(self) -> Result {
-        let collective = Collective::rooted(self.collective, self.ranks, self.root)?;
-        let algorithm = self.algo.unwrap_or_else(|| {
-            let model = [Model::STAGED, Model::DIRECT, Model::NETWORK][self.model as usize];
-            let blocks = if self.collective.has_block_per_rank() { self.ranks } else { 1 };
-            Candidates::new(collective)
-                .fastest(&model, if self.collective == Kind::Barrier { 0 } else { self.size / blocks })
-        });
-        let schedule = match self.chunks {
-            Some(chunks) => algorithm.generate_pipelined(collective, chunks)?,
-            None => algorithm.generate(collective)?,
+        if self.root.is_some() && !self.collective.is_rooted() {
+            return Err(Failure::usage(format!("{} has no root", self.collective)));
+        }
+        let collective = Collective::rooted(self.collective, self.ranks, self.root.unwrap_or(0))?;
+        let (hosts, block_bytes) =
+            (hosts(self.ranks, self.ranks_per_host.get()), block_bytes(collective, self.size));
+        let model = if hosts.most_ranks() > 1 {
+            Model::NETWORK
+        } else {
+            [Model::STAGED, Model::DIRECT, Model::NETWORK][self.model as usize]
+        };
+        let schedule = match (self.algo, self.chunks) {
+            (Some(algorithm), Some(chunks)) => algorithm.generate_pipelined(collective, chunks)?,
+            (Some(algorithm), None) => {
+                Recipe::across(algorithm, self.collective, &hosts, true).generate(collective)?
+            }
+            (None, _) => Candidates::across(collective, &hosts)
+                .fastest(&model, block_bytes)
+                .recipe
+                .generate(collective)?,
         };
         let summary = Summary::of(&schedule);
         let verified = schedule.verify()?;

@@ -4,6 +4,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use cudarc::driver::{CudaEvent, CudaStream, DevicePtr, DevicePtrMut};
+use tutti_ccl::schedule::Verified;
 use tutti_ccl::{Communicator, DType, Kind};
 
 use crate::launcher::Launcher;
@@ -106,23 +107,11 @@ impl<'a> GpuCommunicator<'a> {
         }
         let schedule = comm.schedule_for(Kind::Allreduce, 0, DType::F32, count)?;
         team.arrived[comm.rank()].record(stream)?;
-        let mut calls = [[count as u64, schedule.fingerprint(), input, output]; MAX_RANKS];
-        let calls = &mut calls[..comm.size()];
-        comm.allgather(calls.as_flattened_mut())?;
-        if let Some(other) = calls.iter().position(|call| call[..2] != calls[0][..2]) {
-            let another = if calls[other][0] == calls[0][0] { " with another algorithm" } else { "" };
-            let describe =
-                |rank: usize, note| format!("allreduce({} x f32, sum) on the GPU{note}", calls[rank][0]);
-            let (sequence, calls) = (comm.calls_made(), [describe(0, ""), describe(other, another)]);
-            return Err(tutti_ccl::Error::Mismatch { sequence, ranks: [0, other], calls }.into());
-        }
-
-        // Once the kernel may be launched, this stream must wait for it whatever else fails, or
-        // the caller could free a buffer under it. The lock orders the launch with that wait.
-        let launched =
-            if comm.rank() == 0 && count > 0 { team.launch(comm, stream, &schedule, calls) } else { Ok(()) };
-        let met = launched.and_then(|()| Ok(comm.barrier()?));
-        let _no_launch_under_way = met.is_err().then(|| lock(&team.launcher));
+        // Once the buffers are made known, the kernel may be launched whatever else fails. This stream
+        // must then wait for it, or the caller could free a buffer under it.
+        let met = team.meet(comm, stream, &schedule, [count as u64, input, output]);
+        let _no_launch_under_way =
+            met.as_ref().inspect_err(|error| tell_peers(comm)(error)).is_err().then(|| lock(&team.launcher));
         stream.wait(&team.finished)?;
         met
     }
@@ -142,27 +131,38 @@ impl Team {
         Ok(team)
     }
 
-    fn launch(
+    /// Compares the ranks' calls, and has rank 0 launch.
+    fn meet(
         &self,
         comm: &Communicator,
         stream: &CudaStream,
-        schedule: &tutti_ccl::schedule::Verified,
-        calls: &[[u64; 4]],
+        schedule: &Verified,
+        [count, input, output]: [u64; 3],
     ) -> Result<()> {
-        let mut launcher = lock(&self.launcher);
-        // A rank that has given up may have freed its buffers.
-        comm.check()?;
-        self.arrived[1..].iter().try_for_each(|event| stream.wait(event))?;
-        let in_place = calls.iter().any(|call| call[2] == call[3]);
-        // SAFETY: every rank has lent buffers of this length, and makes its stream wait for `finished`.
-        unsafe {
-            launcher.launch(
-                schedule,
-                calls[0][0] as usize,
-                in_place,
-                calls.iter().map(|call| [call[2], call[3]]),
-            )
-        }?;
-        Ok(self.finished.record(stream)?)
+        let mut calls =
+            [[count, schedule.fingerprint(), std::ptr::from_ref(self).addr() as u64, input, output];
+                MAX_RANKS];
+        let calls = &mut calls[..comm.size()];
+        comm.allgather(calls.as_flattened_mut())?;
+        if let Some(other) = calls.iter().position(|call| call[..3] != calls[0][..3]) {
+            let another =
+                if calls[other][0] == calls[0][0] { " with another algorithm or handle" } else { "" };
+            let describe =
+                |rank: usize, note| format!("allreduce({} x f32, sum) on the GPU{note}", calls[rank][0]);
+            let (sequence, calls) = (comm.calls_made(), [describe(0, ""), describe(other, another)]);
+            return Err(tutti_ccl::Error::Mismatch { sequence, ranks: [0, other], calls }.into());
+        }
+        if comm.rank() == 0 && count > 0 {
+            let mut launcher = lock(&self.launcher);
+            // A rank that has given up may have freed its buffers.
+            comm.check()?;
+            self.arrived[1..].iter().try_for_each(|event| stream.wait(event))?;
+            let buffers = calls.iter().map(|&[.., input, output]| [input, output]);
+            let in_place = buffers.clone().any(|[input, output]| input == output);
+            // SAFETY: every rank has lent buffers of this length, and makes its stream wait for `finished`.
+            unsafe { launcher.launch(schedule, count as usize, in_place, buffers) }?;
+            self.finished.record(stream)?;
+        }
+        Ok(comm.barrier()?)
     }
 }

@@ -123,6 +123,12 @@ impl Reducer {
         if partial { self.accumulator } else { self.element }
     }
 
+    /// Whether a partial sum differs from a result, in its type or in not being averaged.
+    #[inline]
+    pub fn has_own_partials(&self) -> bool {
+        self.accumulator != self.element || self.averages
+    }
+
     /// The span that begins `elements` later.
     #[inline]
     pub fn advance(&self, span: Span, elements: usize) -> Span {

@@ -19,18 +19,23 @@ pub mod cost;
 mod error;
 mod flow;
 mod generate;
+mod hosts;
 mod json;
 mod names;
 pub mod plan;
 mod schedule;
+pub mod simulate;
 mod sums;
+mod topology;
 mod verify;
 
 pub use collective::{Collective, Kind};
 pub use error::{Error, Flaw, Rejection};
-pub use generate::Algorithm;
+pub use generate::{Algorithm, Recipe};
+pub use hosts::Hosts;
 pub use names::{list_ranks, parse_name};
 pub use schedule::{Action, Schedule, Slot, Step, Transfer};
+pub use topology::Topology;
 pub use verify::Verified;
 
 /// Sizes past which a schedule is refused.

@@ -87,6 +87,12 @@ impl Slot {
 }
 
 impl Schedule {
+    /// Visits every transfer in order, with its step and the number of chunks in a block.
+    pub(crate) fn visit(&self, mut visit: impl FnMut(usize, usize, Transfer)) {
+        for (index, step) in self.steps.iter().enumerate() {
+            step.transfers.iter().for_each(|&transfer| visit(index, self.chunks, transfer));
+        }
+    }
     /// The number of transfers in all steps.
     pub fn transfer_count(&self) -> usize {
         self.steps.iter().map(|step| step.transfers.len()).sum()

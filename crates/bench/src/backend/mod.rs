@@ -3,14 +3,12 @@
 mod gpu;
 mod host;
 
-use std::path::PathBuf;
+use tutti_ccl::Communicator;
+use tutti_vendor::mpi::Mpi;
 
-use tutti_ccl::{Communicator, Launcher, Placement};
-use tutti_vendor::mpi::{Abi, Mpi};
-
+use crate::Result;
 use crate::config::{Algo, Backend, Case, Config, Memory};
 use crate::data::Number;
-use crate::{Error, Result};
 use gpu::Gpu;
 
 /// One library, ready to run one case on its own buffers.
@@ -26,13 +24,13 @@ pub(crate) trait Contender<T> {
 /// The libraries of a run.
 pub(crate) struct Libraries<'a> {
     comm: &'a Communicator,
-    pub mpi: Option<Mpi>,
+    pub mpi: Option<&'static Mpi>,
     pub gpu: Option<Gpu<'a>>,
 }
 
 impl<'a> Libraries<'a> {
     pub fn open(comm: &'a Communicator, config: &Config) -> Result<Self> {
-        let mpi = config.backends.contains(&Backend::Mpi).then(|| open_mpi(comm)).transpose()?;
+        let mpi = config.open_mpi()?;
         let gpu = (config.memory == Memory::Cuda).then(|| Gpu::open(comm)).transpose()?;
         Ok(Self { comm, mpi, gpu })
     }
@@ -57,33 +55,4 @@ impl<'a> Libraries<'a> {
             None => host::tutti(comm, case, shared, config.algo.is_some()),
         }
     }
-
-    pub fn close(self) -> Result<()> {
-        Ok(self.mpi.map_or(Ok(()), Mpi::finalize)?)
-    }
-}
-
-/// Loads the MPI that belongs to the launcher, or the one in `TUTTI_MPI_LIBRARY`.
-fn open_mpi(comm: &Communicator) -> Result<Mpi> {
-    let launcher = std::fs::read_link(format!("/proc/{}/exe", std::os::unix::process::parent_id())).ok();
-    let named = std::env::var_os("TUTTI_MPI_LIBRARY").filter(|path| !path.is_empty());
-    let candidates = match (named, Placement::from_env()?.map(|placement| placement.launcher)) {
-        (Some(path), _) => vec![PathBuf::from(path)],
-        (None, Some(Launcher::OpenMpi)) => Mpi::candidates(Abi::OpenMpi, launcher.as_deref()),
-        (None, Some(Launcher::Hydra)) => Mpi::candidates(Abi::Mpich, launcher.as_deref()),
-        (None, _) => {
-            let problem = "--backend mpi needs ranks that mpirun started, or else the library's path in TUTTI_MPI_LIBRARY";
-            return Err(Error::Usage(problem.into()));
-        }
-    };
-    let mpi = Mpi::init(&candidates)?;
-    if (mpi.rank(), mpi.size()) != (comm.rank(), comm.size()) {
-        return Err(Error::Usage(format!(
-            "{} sees {} rank(s) where the launcher started {}; use that MPI's own mpirun",
-            mpi.version(),
-            mpi.size(),
-            comm.size()
-        )));
-    }
-    Ok(mpi)
 }

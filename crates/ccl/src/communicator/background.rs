@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use super::request::Outcome;
 use super::{Communicator, Request};
 use crate::engine::Engine;
-use crate::shm::Mailbox;
+use crate::messages::Mailbox;
 use crate::sync::lock;
 use crate::{Element, Error, Op, Result};
 
@@ -34,8 +34,8 @@ pub(super) struct Queue {
 /// # Non-blocking calls
 ///
 /// They take their buffers by value, such as a `Vec` or a [`SharedBuffer`](crate::SharedBuffer),
-/// and the request gives them back. They run in the order of the calls, blocking ones included, on
-/// a background thread that needs no help from the caller.
+/// and the request gives them back. They run in the order of the calls, blocking collectives included,
+/// on a background thread that needs no help from the caller.
 impl Communicator {
     /// Runs any calls in the background.
     ///
@@ -118,6 +118,7 @@ impl Communicator {
 
 impl Background {
     fn start(mailbox: Arc<Mailbox>) -> Result<Arc<Self>> {
+        mailbox.group.check_threads()?;
         let background = Arc::new(Self { mailbox, queue: Mutex::default(), changed: Condvar::new() });
         let worker = background.clone();
         let serve = move || worker.work_until(|queue| (queue.closed && queue.jobs.is_empty()).then_some(()));

@@ -1,7 +1,7 @@
 //! Tagged messages between two ranks.
 
 use super::{Communicator, Request};
-use crate::shm::{Direction, Message};
+use crate::messages::{Direction, Message};
 use crate::{Element, Result};
 
 fn message<T: Element>(direction: Direction, buffer: *mut [T], peer: usize, tag: u32) -> Message {
@@ -22,12 +22,12 @@ fn outgoing<T: Element>(data: &[T], to: usize, tag: u32) -> Message {
 /// # Messages
 ///
 /// Messages from one rank with one tag arrive in the order of sending. They are independent of
-/// collective calls.
+/// collective calls, and do not wait for those in the background.
 impl Communicator {
     /// Sends `data` to rank `to`, and returns when `data` may be changed again.
     ///
-    /// A large send waits for its receive, but never in a deadlock: if ranks wait for each other in
-    /// a cycle, as when all of a ring send before they receive, the receiver keeps the message in
+    /// A large send waits for its receive. If ranks wait for each other in a cycle of blocking calls on
+    /// this communicator, as when all of a ring send before they receive, the receiver keeps the message in
     /// its own memory. [`sendrecv`](Self::sendrecv) does without that copy.
     pub fn send<T: Element>(&self, data: &[T], to: usize, tag: u32) -> Result<()> {
         // SAFETY: `data` is borrowed for the call, and a send only reads it.

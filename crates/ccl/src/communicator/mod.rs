@@ -13,14 +13,16 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use tutti_schedule::plan::Counts;
-use tutti_schedule::{Algorithm, Kind, Verified};
+use tutti_schedule::{Algorithm, Hosts, Kind, Verified};
 
-use crate::call::{Call, Form};
+use crate::call::{Buffers, Call, Form};
 use crate::engine::Engine;
-use crate::executor::Buffers;
+use crate::group::{Abilities, Group, Member};
+use crate::messages::Mailbox;
+use crate::net::Team;
 use crate::select::{Route, Source};
-use crate::shm::{Abilities, Extent, Group, Layout, Mailbox};
-use crate::{DType, Element, Error, Placement, Result, Settings, SharedBuffer, start};
+use crate::shm::{Extent, Layout};
+use crate::{DType, Element, Error, Placement, Result, Settings, SharedBuffer, TransportKind, start};
 use background::Background;
 
 /// One rank's handle on a group of ranks.
@@ -68,7 +70,7 @@ impl Communicator {
         Self::join(&placement, &Settings::from_env()?)
     }
 
-    /// Joins a job of processes on this host, and returns when all have.
+    /// Joins a job of processes, and returns when all have.
     pub fn join(placement: &Placement, settings: &Settings) -> Result<Self> {
         start::process(placement, settings)
     }
@@ -107,25 +109,23 @@ impl Communicator {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
-        let wishes = self.exchange(Form::Split, [color as u64, key as u64])?;
+        let (group, team) = (self.group(), self.group().team.as_ref());
+        let inbox = team.map_or(0, |team| team.node.new_inbox());
+        let wishes = self.exchange(Form::Split, [color as u64, key as u64, inbox.into()])?;
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| wishes[rank][0] == color as u64).collect();
         ranks.sort_by_key(|&rank| wishes[rank][1]);
         let rank = ranks.iter().position(|&rank| rank == self.rank()).expect("a rank has its own color");
 
-        let group = self.group();
-        let reserved = if rank == 0 {
-            group.memory().reserve(Layout::bytes(ranks.len()))
-        } else {
-            Ok(Extent::default())
-        };
-        let reserved = reserved.map_err(|error| group.fail(error))?;
-        let [offset, len] = self.exchange(Form::Split, [reserved.offset, reserved.len as u64])?[ranks[0]];
-        let subgroup = group
-            .subgroup(Extent { offset, len: len as usize }, rank, &ranks)
-            .map_err(|error| group.fail(error))?;
-        // Otherwise a rank that could not join would leave the others waiting in the new group.
-        self.exchange(Form::Split, [0])?;
-        Ok(Self::new(subgroup))
+        let member =
+            |(rank, &old): (usize, &usize)| Some(Member { rank, ..group.members[group.seat_of(old)?] });
+        let members: Vec<_> = ranks.iter().enumerate().filter_map(member).collect();
+        let team = team.filter(|_| members.len() < ranks.len()).map(|team| {
+            let ranks: Arc<[_]> =
+                ranks.iter().map(|&old| (team.job_rank(old) as u32, wishes[old][2] as u32)).collect();
+            Team::new(team.node.clone(), u64::from(ranks[0].0) << 32 | u64::from(ranks[0].1), ranks)
+        });
+        let first = ranks[members[0].rank];
+        Ok(Self::new(self.form_group(rank, members, first, team, group.abilities())?))
     }
 }
 
@@ -150,10 +150,24 @@ impl Communicator {
 
     /// Whether all ranks are threads of this process.
     pub fn is_one_process(&self) -> bool {
-        self.group().one_process
+        self.group().one_process && self.group().team.is_none()
     }
 
-    /// Whether the ranks can, and may, read each other's ordinary memory in place.
+    /// Which ranks share a host.
+    pub fn hosts(&self) -> Arc<Hosts> {
+        self.group()
+            .team
+            .as_ref()
+            .map_or_else(|| Arc::new(Hosts::new(vec![(); self.size()])), |team| team.hosts.clone())
+    }
+
+    /// The transport between the hosts, or shared memory if there is one, and why it was chosen.
+    pub fn transport(&self) -> (TransportKind, &str) {
+        let chosen = self.group().team.as_ref().map(Team::transport);
+        chosen.map_or((TransportKind::Shm, "all ranks are on one host"), |(kind, reason)| (*kind, reason))
+    }
+
+    /// Whether the ranks of this host can, and may, read each other's ordinary memory in place.
     pub fn has_single_copy(&self) -> bool {
         self.group().abilities().single_copy
     }
@@ -161,7 +175,8 @@ impl Communicator {
     /// A zeroed buffer that peers can use without a copy, in this communicator and all that share
     /// its origin. Only this rank takes part. It costs system calls, so keep it for many calls.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        self.group().alloc(len)
+        self.group().birthplace.check()?;
+        SharedBuffer::zeroed(&self.group().heap, len)
     }
 
     /// Runs later calls of one kind with this algorithm, or with the cost model's choice if `None`.
@@ -171,7 +186,7 @@ impl Communicator {
         if let Some(algorithm) = algorithm.filter(|algorithm| !algorithm.supports(kind)) {
             return Err(tutti_schedule::Error::Unsupported { algorithm, kind }.into());
         }
-        self.choose(kind, algorithm.map(Source::BuiltIn))
+        self.choose(kind, algorithm.map(|algorithm| Source::BuiltIn(algorithm.into())))
     }
 
     /// Runs later calls of the schedule's kind with that schedule, until
@@ -238,9 +253,41 @@ impl Communicator {
         }
     }
 
+    /// Makes a new group's shared memory. All ranks call this, and on each host the first member,
+    /// whose rank here is `first`, reserves it.
+    pub(crate) fn form_group(
+        &self,
+        rank: usize,
+        members: Vec<Member>,
+        first: usize,
+        team: Option<Team>,
+        abilities: Abilities,
+    ) -> Result<Group> {
+        let Group { heap, settings, .. } = self.group();
+        let fail = |error| self.group().fail(error);
+        let reserved = if self.rank() == first {
+            heap.memory.reserve(Layout::bytes(members.len())).map_err(fail)?
+        } else {
+            Extent::default()
+        };
+        let [offset, len] = self.exchange(Form::Split, [reserved.offset, reserved.len as u64])?[first];
+        let group = Group::join(
+            heap.clone(),
+            Extent { offset, len: len as usize },
+            rank,
+            members,
+            team,
+            settings.clone(),
+        )
+        .map_err(fail)?;
+        group.learn(abilities);
+        // Otherwise a rank that could not join would leave the others waiting in the new group.
+        self.exchange(Form::Split, [0])?;
+        Ok(group)
+    }
+
     /// Ends start-up.
-    pub(crate) fn begin(&self, abilities: Abilities) -> Result<()> {
-        self.group().learn(abilities);
+    pub(crate) fn begin(&self) -> Result<()> {
         self.with_engine(|engine| {
             engine.restart_count();
             Ok(())
@@ -334,8 +381,11 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         if self.group().birthplace.is_here() {
             let collectives = self.background.get().is_some_and(|background| background.close());
-            if self.owns_rank && (self.mailbox.close() | collectives) {
-                self.group().fail(Error::PeerLeft { rank: self.rank() });
+            match self.owns_rank.then(|| self.mailbox.close() | collectives) {
+                Some(true) => _ = self.group().fail(Error::PeerLeft { rank: self.rank() }),
+                // A finished request may keep the group alive for long.
+                Some(false) => self.group().leave(),
+                None => {}
             }
         }
     }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex};
 
 use super::background::Background;
-use crate::shm::{Mailbox, Message, Ticket};
+use crate::messages::{Mailbox, Message, Ticket};
 use crate::sync::lock;
 use crate::{Error, Result};
 

@@ -40,7 +40,7 @@ impl Header {
 }
 
 /// A frame, and the call that it belongs to.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Frame {
     pub number: u64,
     /// The call's position among the communicator's calls.

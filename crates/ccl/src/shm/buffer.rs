@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use rustix::mm::{MapFlags, MremapFlags, ProtFlags};
 use tutti_kernels::Element;
 
+use super::Loan;
 use super::memory::{Extent, JobMemory, Mapping};
 use crate::fork::Birthplace;
 use crate::sync::lock;
@@ -17,7 +18,8 @@ use crate::{Error, Result};
 /// [`Communicator::alloc`](crate::Communicator::alloc).
 ///
 /// It dereferences to `[T]`, and any part of it can be passed wherever a slice can. When all ranks
-/// of a call pass such buffers, they read and write each other's directly. A forked child shares
+/// of a call pass such buffers, they read each other's directly. They also write
+/// them directly, unless an output shares a page with the rest of its buffer. A forked child shares
 /// the contents with its parent.
 pub struct SharedBuffer<T> {
     heap: Arc<Heap>,
@@ -30,7 +32,28 @@ pub struct SharedBuffer<T> {
 /// The shared buffers of one rank.
 pub(crate) struct Heap {
     pub memory: Arc<JobMemory>,
-    by_address: Mutex<BTreeMap<usize, Extent>>,
+    by_address: Mutex<BTreeMap<usize, Entry>>,
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    extent: Extent,
+    bytes: usize,
+    /// Whether some of its pages are no longer shared, so that it counts as ordinary memory.
+    withdrawn: bool,
+}
+
+/// The buffer that an address lies in, and how far in.
+fn find(buffers: &mut BTreeMap<usize, Entry>, address: *mut u8) -> Option<(&mut Entry, usize)> {
+    let (start, entry) = buffers.range_mut(..=address.addr()).next_back()?;
+    (address.addr() - start < entry.extent.len).then_some((entry, address.addr() - start))
+}
+
+fn loan(buffers: &mut BTreeMap<usize, Entry>, address: *mut u8) -> Loan {
+    let shared = find(buffers, address).filter(|(entry, _)| !entry.withdrawn);
+    let (extent, position) =
+        shared.map(|(entry, into)| (entry.extent, entry.extent.offset + into as u64)).unwrap_or_default();
+    Loan { address: address.expose_provenance(), position, extent }
 }
 
 impl Heap {
@@ -38,38 +61,41 @@ impl Heap {
         Arc::new(Self { memory, by_address: Mutex::default() })
     }
 
-    /// For each address that lies in a shared buffer, that buffer and the address's place in the job's file.
-    pub fn locate<const N: usize>(&self, addresses: [*mut u8; N]) -> [Option<(Extent, u64)>; N] {
-        let buffers = lock(&self.by_address);
-        addresses.map(|address| {
-            let (start, &extent) = buffers.range(..=address.addr()).next_back()?;
-            let into = address.addr() - start;
-            (into < extent.len).then_some((extent, extent.offset + into as u64))
-        })
+    /// Describes a buffer for a peer that will read it in place.
+    pub fn loan(&self, address: *mut u8) -> Loan {
+        loan(&mut lock(&self.by_address), address)
     }
 
-    /// Makes the pages under a range private to this process, with their contents, so that a frozen
-    /// peer that wakes up cannot write to them. The buffer counts as ordinary memory from then on.
-    pub fn withdraw(&self, address: *mut u8, bytes: usize) {
-        let mut buffers = lock(&self.by_address);
-        let Some((&start, extent)) = buffers.range(..=address.addr()).next_back() else { return };
-        if bytes == 0 || address.addr() - start >= extent.len {
-            return;
-        }
-        buffers.remove(&start);
-        let page = rustix::param::page_size();
-        let first = address.wrapping_sub(address.addr() % page);
-        let len = (address.addr() + bytes).next_multiple_of(page) - first.addr();
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the pages lie in a live buffer, and are replaced in one step by a copy of themselves.
-        _ = unsafe {
-            rustix::mm::mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE).and_then(
-                |copy| {
-                    std::ptr::copy_nonoverlapping(first, copy.cast(), len);
-                    rustix::mm::mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, first.cast())
-                },
-            )
+    /// Describes an input and an output, and says whether the output has its pages to itself.
+    pub fn lend(&self, input: *mut u8, output: *mut u8, output_bytes: usize) -> ([Loan; 2], bool) {
+        let (buffers, within_page) = (&mut lock(&self.by_address), rustix::param::page_size() - 1);
+        let own_pages = |(entry, into): (&mut Entry, usize)| {
+            into & within_page == 0 && (output_bytes & within_page == 0 || into + output_bytes == entry.bytes)
         };
+        (
+            [loan(buffers, input), loan(buffers, output)],
+            output_bytes == 0 || find(buffers, output).is_some_and(own_pages),
+        )
+    }
+
+    /// Makes the pages of an output private to this process, with their contents, so that a frozen
+    /// peer that wakes up cannot write to them. Returns false if that could not be done.
+    pub fn withdraw(&self, start: *mut u8, bytes: usize) -> bool {
+        let buffers = &mut lock(&self.by_address);
+        let Some((entry, _)) = find(buffers, start).filter(|_| bytes > 0) else { return true };
+        entry.withdrawn = true;
+        let (len, access) =
+            (bytes.next_multiple_of(rustix::param::page_size()), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the pages belong to this output alone, and are replaced in one step by a copy of themselves.
+        unsafe {
+            let Ok(copy) = rustix::mm::mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE)
+            else {
+                return false;
+            };
+            std::ptr::copy_nonoverlapping(start, copy.cast(), len);
+            let moved = rustix::mm::mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, start.cast());
+            moved.inspect_err(|_| _ = rustix::mm::munmap(copy, len)).is_ok()
+        }
     }
 }
 
@@ -90,7 +116,10 @@ impl<T: Element> SharedBuffer<T> {
         heap.memory.commit(buffer.mapping.extent)?;
         buffer.mapping.use_huge_pages();
         buffer.mapping.populate();
-        lock(&heap.by_address).insert(buffer.mapping.start().addr(), buffer.mapping.extent);
+        lock(&heap.by_address).insert(
+            buffer.mapping.start().addr(),
+            Entry { extent: buffer.mapping.extent, bytes, withdrawn: false },
+        );
         Ok(buffer)
     }
 }

@@ -2,27 +2,24 @@
 
 use std::marker::PhantomData;
 
-use tutti_kernels::DType;
-
 use crate::protocol::ring::{Receipt, Stamp};
+use crate::transport::Envelope;
 
-pub(super) const CELLS: usize = 16;
+pub(crate) const CELLS: usize = 16;
 
-/// What a message is. Every cell of it repeats this.
-#[derive(Debug, Clone, Copy)]
+/// What every cell of a message begins with.
+#[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Envelope {
-    pub bytes: usize,
-    pub tag: u32,
-    pub dtype: DType,
+pub(crate) struct Label {
+    pub envelope: Envelope,
     /// Whether the one cell holds a [`Loan`](super::Loan) of the sender's buffer instead of data.
     pub lent: bool,
 }
 
 #[repr(C)]
-pub(super) struct Cell {
+struct Cell {
     stamp: Stamp,
-    envelope: Envelope,
+    label: Label,
 }
 
 #[derive(Clone, Copy)]
@@ -32,7 +29,7 @@ pub(super) struct ChannelShape {
 }
 
 impl ChannelShape {
-    /// Cells shrink as ranks grow, so that all channels to one rank stay within 4 MiB.
+    /// Cells shrink as ranks grow, so that the channels to one rank, for one use, stay near 2 MiB.
     pub fn new(ranks: usize) -> Self {
         Self { capacity: ((2 << 20) / CELLS / ranks.next_power_of_two()).clamp(128, 32 << 10) }
     }
@@ -47,7 +44,7 @@ impl ChannelShape {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Channel<'a> {
+pub(crate) struct Channel<'a> {
     start: *mut u8,
     shape: ChannelShape,
     memory: PhantomData<&'a Receipt>,
@@ -57,7 +54,7 @@ impl<'a> Channel<'a> {
     /// # Safety
     /// `start` must be aligned to 128 bytes and valid for `shape.bytes()` during `'a`, and that memory
     /// must have begun as zeros and be used only as this channel.
-    pub unsafe fn new(start: *mut u8, shape: ChannelShape) -> Self {
+    pub(super) unsafe fn new(start: *mut u8, shape: ChannelShape) -> Self {
         Self { start, shape, memory: PhantomData }
     }
 
@@ -80,9 +77,9 @@ impl<'a> Channel<'a> {
     }
 
     /// Only the side that the ring protocol gives the cell to may use this.
-    pub fn envelope(self, index: usize) -> *mut Envelope {
+    pub fn label(self, index: usize) -> *mut Label {
         // SAFETY: the cell lies within the channel, and nothing is read.
-        unsafe { &raw mut (*self.cell(index)).envelope }
+        unsafe { &raw mut (*self.cell(index)).label }
     }
 
     /// Where `bytes` of data go: beside the stamp if they are few, else on a line of their own.

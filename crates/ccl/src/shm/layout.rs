@@ -33,8 +33,8 @@ pub(crate) struct Notice {
     pub departed: AtomicU32,
 }
 
-/// The two parts of a rank that can use lent buffers, each on a thread of its own.
-#[derive(Clone, Copy)]
+/// The two parts of a rank that use transports and lent buffers, each perhaps on a thread of its own.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Visitor {
     Collective,
     Message,
@@ -48,7 +48,7 @@ pub(crate) struct Status {
     /// When it last woke up in a wait, in monotonic nanoseconds.
     pub heartbeat: AtomicU64,
     pub visits: [Visit; 2],
-    /// An encoded [`Awaited`](super::waiting::Awaited), or 0.
+    /// An encoded [`Awaited`](super::Awaited), or 0.
     pub awaits: AtomicU32,
     /// Whether it has dropped its communicator.
     pub left: AtomicU32,
@@ -80,7 +80,7 @@ impl Layout {
     /// The lanes' size, where they start, and the size of a rank's part.
     fn measures(ranks: usize) -> (usize, usize, usize) {
         let lane_bytes = (STAGE_BYTES / ranks.next_power_of_two()).min(STAGE_BYTES / 4);
-        let lanes_start = CHANNELS_START + ranks * ChannelShape::new(ranks).bytes();
+        let lanes_start = CHANNELS_START + 2 * ranks * ChannelShape::new(ranks).bytes();
         let end = lanes_start + ranks * (lane_bytes + LANE_GAP);
         (lane_bytes, lanes_start, end.next_multiple_of(PAGE) + DEPTH * 128 * 3)
     }
@@ -139,8 +139,8 @@ impl Layout {
         unsafe { &*self.slot(rank, frame).cast() }
     }
 
-    pub(super) fn channel(&self, from: usize, to: usize) -> Channel<'_> {
-        let offset = CHANNELS_START + from * self.channels.bytes();
+    pub fn channel(&self, user: Visitor, from: usize, to: usize) -> Channel<'_> {
+        let offset = CHANNELS_START + (2 * from + user as usize) * self.channels.bytes();
         assert!(offset + self.channels.bytes() <= self.rank_bytes, "no such rank");
         // SAFETY: the range is aligned, mapped while `self` lives, and used for this channel alone.
         unsafe { Channel::new(self.part_of(to).wrapping_add(offset), self.channels) }

@@ -17,13 +17,6 @@ pub(crate) struct Loan {
     pub extent: Extent,
 }
 
-impl Loan {
-    pub fn new(address: *mut u8, shared: Option<(Extent, u64)>) -> Self {
-        let (extent, position) = shared.unwrap_or_default();
-        Self { address: address.expose_provenance(), position, extent }
-    }
-}
-
 /// Peers' shared buffers, mapped when first met. A mapping of a freed buffer holds no memory.
 #[derive(Default)]
 pub(crate) struct PeerMappings(FxHashMap<u64, Mapping>);

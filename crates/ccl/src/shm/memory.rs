@@ -98,12 +98,23 @@ pub(crate) struct JobMemory {
     duplicates: Mutex<Vec<OwnedFd>>,
 }
 
+/// Growing a file past the process's limit would raise a signal.
+fn check_file_limit(len: u64) -> Result<()> {
+    match rustix::process::getrlimit(rustix::process::Resource::Fsize).current {
+        Some(limit) if len > limit => {
+            Err(Error::system("make shared memory")("it counts as a sparse file; raise `ulimit -f`"))
+        }
+        _ => Ok(()),
+    }
+}
+
 static JOBS: Mutex<Vec<Weak<JobMemory>>> = Mutex::new(Vec::new());
 
 impl JobMemory {
     pub fn create() -> Result<Arc<Self>> {
         let file = rustix::fs::memfd_create("tutti", MemfdFlags::CLOEXEC)
             .map_err(Error::system("make shared memory"))?;
+        check_file_limit(HUGE_PAGE as u64)?;
         rustix::fs::ftruncate(&file, HUGE_PAGE as u64).map_err(Error::system("make shared memory"))?;
         Self::open(file)
     }
@@ -134,6 +145,7 @@ impl JobMemory {
         let handed_out = unsafe { AtomicU64::from_ptr(self.header.start().cast()) };
         let offset = HUGE_PAGE as u64
             + handed_out.fetch_add(len.next_multiple_of(HUGE_PAGE) as u64, Ordering::Relaxed);
+        check_file_limit(offset + len as u64)?;
         // Unlike setting the length, this never shrinks the file when ranks do it at once.
         self.commit(Extent { offset: offset + len as u64 - 1, len: 1 })?;
         Ok(Extent { offset, len })

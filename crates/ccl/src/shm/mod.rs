@@ -1,20 +1,20 @@
-//! The shared-memory transport.
+//! Shared memory, and the executor for groups on one host.
 
 mod buffer;
-mod channel;
-mod exchange;
-mod group;
+pub(crate) mod channel;
+mod executor;
 mod layout;
 mod loan;
-mod mailbox;
 mod memory;
+mod script;
 mod waiting;
 
+pub(crate) use buffer::Heap;
 pub use buffer::SharedBuffer;
-pub(crate) use exchange::{Direction, Message, Ticket};
-pub(crate) use group::{Abilities, Group, Member};
+pub(crate) use executor::Executor;
 pub use layout::MAX_RANKS;
-pub(crate) use layout::{Layout, STAGE_BYTES, Visitor};
+pub(crate) use layout::{Layout, STAGE_BYTES, Status, Visitor};
 pub(crate) use loan::{Loan, PeerMappings, read_process_memory};
-pub(crate) use mailbox::Mailbox;
 pub(crate) use memory::{Extent, JobMemory};
+pub(crate) use script::{INLINE_BYTES, Script};
+pub(crate) use waiting::{Awaited, NAP, Patience, YIELDING};

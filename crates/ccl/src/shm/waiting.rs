@@ -1,4 +1,4 @@
-//! How a rank waits: it spins, then yields, then sleeps, and between naps it looks for dead peers,
+//! How a rank waits in a group on one host: it spins, then yields, then sleeps, and between naps it looks for dead peers,
 //! for the deadline, and for a send that only it can unblock.
 
 use std::sync::atomic::Ordering;
@@ -6,18 +6,18 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::group::Group;
-use super::mailbox::Mailbox;
 use crate::call::Call;
+use crate::group::Group;
+use crate::messages::Mailbox;
 use crate::protocol::bell::Bell;
 use crate::protocol::frames::{Board, Frame, Header, Signature};
 use crate::{Error, Result};
 
 const SPINS: u32 = 300;
 /// Waking a sleeper takes tens of microseconds, which should stay small beside the wait.
-const YIELDING: Duration = Duration::from_millis(2);
+pub(crate) const YIELDING: Duration = Duration::from_millis(2);
 /// How often a sleeper looks around. It bounds the time to notice a death.
-const NAP: Duration = Duration::from_millis(50);
+pub(crate) const NAP: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub(crate) struct Patience {
@@ -26,8 +26,8 @@ pub(crate) struct Patience {
 }
 
 /// The rank that a resting rank waits for.
-#[derive(Clone, Copy)]
-pub(super) struct Awaited {
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Awaited {
     pub rank: usize,
     /// Whether it waits for that rank to take a message.
     pub to_receive: bool,
@@ -50,7 +50,7 @@ fn monotonic_nanos() -> u64 {
 
 impl Patience {
     #[inline]
-    pub(super) fn spin(&mut self, group: &Group) -> bool {
+    pub fn spin(&mut self, group: &Group) -> bool {
         let spinning = self.spins < SPINS && !group.abilities().crowded;
         if spinning {
             self.spins += 1;
@@ -60,12 +60,7 @@ impl Patience {
     }
 
     /// Yields or naps once. After a nap it returns how long this wait has been resting.
-    pub(super) fn rest(
-        &mut self,
-        group: &Group,
-        bell: &Bell,
-        ready: impl FnOnce() -> bool,
-    ) -> Option<Duration> {
+    pub fn rest(&mut self, group: &Group, bell: &Bell, ready: impl FnOnce() -> bool) -> Option<Duration> {
         let since = *self.resting_since.get_or_insert_with(Instant::now);
         if since.elapsed() < YIELDING {
             std::thread::yield_now();
@@ -80,11 +75,7 @@ impl Patience {
 impl Mailbox {
     /// Runs `rest` while telling the others whom this rank waits for. If the waits form a cycle
     /// that ends in a send to this rank, takes that message into memory instead.
-    pub(super) fn rest_or_unblock<R: Default>(
-        &self,
-        awaited: Awaited,
-        rest: impl FnOnce() -> R,
-    ) -> Result<R> {
+    pub fn rest_or_unblock<R: Default>(&self, awaited: Awaited, rest: impl FnOnce() -> R) -> Result<R> {
         let group = &self.group;
         let awaits = |rank: usize| &group.status(rank).awaits;
         awaits(group.rank).store(awaited.encode(), Ordering::SeqCst);
@@ -93,9 +84,9 @@ impl Mailbox {
         });
         let closing = chain.take(group.size()).find(|(_, link)| link.rank == group.rank);
         let outcome = match closing {
-            Some((sender, link)) if link.to_receive && self.has_mail_from(sender) => {
+            Some((sender, link)) if link.to_receive => {
                 awaits(group.rank).store(0, Ordering::Relaxed);
-                self.keep_next_from(sender).map(|()| R::default())
+                self.keep_next_from(sender).map(|kept| kept.map_or_else(rest, |_| R::default()))
             }
             _ => Ok(rest()),
         };
@@ -159,6 +150,10 @@ impl Board for Mailbox {
         if ready() {
             return Ok(());
         }
+        // A failure in a later frame lets this one finish, but not at any price.
+        if waited > 4 * NAP {
+            group.check(u64::MAX)?;
+        }
         for peer in 0..group.size() {
             let unfinished = || group.status(peer).finished.load(Ordering::Acquire) < frame.number;
             // Asked again afterwards, because the peer may finish and leave in between.
@@ -176,15 +171,12 @@ impl Board for Mailbox {
             rank: group.rank,
             missing: self.stragglers(frame.number, rank),
             waited: group.settings.timeout,
-            during: format!("call {}, {}", frame.sequence, Call::describe(frame.signature)),
+            during: Call::during(frame.sequence, frame.signature),
         })
     }
 
     #[cold]
     fn mismatch(&self, frame: &Frame, rank: usize, theirs: Signature) -> Error {
-        let mut sides = [(self.group.rank, frame.signature), (rank, theirs)];
-        sides.sort_unstable();
-        let calls = Call::contrast(sides[0].1, sides[1].1);
-        Error::Mismatch { sequence: frame.sequence, ranks: sides.map(|(rank, _)| rank), calls }
+        Call::mismatch(frame.sequence, [(self.group.rank, frame.signature), (rank, theirs)])
     }
 }

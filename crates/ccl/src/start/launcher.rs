@@ -1,5 +1,6 @@
 //! Reads a process's place in its job from what its launcher has set.
 
+use crate::net::Venue;
 use crate::settings::text_of;
 use crate::{Error, Result};
 
@@ -32,10 +33,11 @@ pub struct Placement {
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
-    /// A name that all ranks of the job share, and no other job of this user that is starting on this host.
+    /// A name that all ranks of the job share, and no other job of this user that is starting at the same place.
     pub job: String,
     /// What started it.
     pub launcher: Launcher,
+    pub(crate) venue: Venue,
 }
 
 struct Family {
@@ -50,7 +52,7 @@ struct Family {
 }
 
 /// Launchers nest, so all values come from one of them: the first here, which is the innermost.
-const FAMILIES: [Family; 5] = [
+const FAMILIES: [Family; 6] = [
     Family {
         launcher: Launcher::Tutti,
         signs: &["TUTTI_RANK", "TUTTI_WORLD_SIZE"],
@@ -92,12 +94,28 @@ const FAMILIES: [Family; 5] = [
         local_size: None,
         identity: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
     },
+    // Other launchers for PyTorch set only these, and so do scripts that go on to call another launcher.
+    Family {
+        launcher: Launcher::Torchrun,
+        signs: &["WORLD_SIZE"],
+        rank: "RANK",
+        size: "WORLD_SIZE",
+        local_size: None,
+        identity: &["MASTER_ADDR", "MASTER_PORT"],
+    },
 ];
 
 impl Placement {
-    /// A place in a job that the program sets up itself.
+    /// A place in a job on this host that the program sets up itself.
     pub fn new(rank: usize, size: usize, job: impl Into<String>) -> Self {
-        Self { rank, size, job: job.into(), launcher: Launcher::Tutti }
+        Self { rank, size, job: job.into(), launcher: Launcher::Tutti, venue: Venue::Here }
+    }
+
+    /// A place in a job whose rank 0 is at `address`, a `host:port`.
+    pub fn at(rank: usize, size: usize, address: &str) -> Result<Self> {
+        let (host, port) = split_address(address)?;
+        // Hosts may know rank 0's by different names.
+        Ok(Self { venue: at(host, port..=port), ..Self::new(rank, size, format!("port {port}")) })
     }
 
     /// The place that a launcher has given this process, or `None` if none has.
@@ -113,35 +131,89 @@ impl Placement {
                 )),
             };
         };
-        let (rank, size) = (number(family.rank)?, number(family.size)?);
-        let several_hosts = match (family.launcher, family.local_size) {
-            (Launcher::Slurm, _) => number("SLURM_STEP_NUM_NODES")? > 1,
-            (_, Some(local_size)) => number(local_size)? < size,
+        let (launcher, rank, size) = (family.launcher, number(family.rank)?, number(family.size)?);
+        let address = text_of("TUTTI_ADDR");
+        let one_host = match (launcher, family.local_size) {
+            (Launcher::Tutti, _) => address.is_none(),
+            (Launcher::Slurm, _) => number("SLURM_STEP_NUM_NODES")? == 1,
+            (_, Some(local_size)) => number(local_size)? >= size,
             (_, None) => false,
         };
-        if several_hosts {
-            let launcher = family.launcher;
-            return Err(Error::Start(format!(
-                "{launcher} spread the ranks over several hosts, and Tutti runs on one"
-            )));
-        }
-        let identity: Vec<_> = match family.launcher {
-            Launcher::Hydra => launching_process().into_iter().collect(),
-            _ => family.identity.iter().filter_map(|name| text_of(name)).collect(),
+        let identity =
+            || family.identity.iter().filter_map(|name| text_of(name)).collect::<Vec<_>>().join(" ");
+        let (job, venue) = match (launcher, address) {
+            (Launcher::Hydra, _) if one_host => (launching_process().unwrap_or_default(), Venue::Here),
+            _ if one_host || size == 1 => (identity(), Venue::Here),
+            (_, Some(address)) => return Ok(Some(Self { launcher, ..Self::at(rank, size, &address)? })),
+            (Launcher::Torchrun, None) => (
+                text_of("TORCHELASTIC_RESTART_COUNT").unwrap_or_default() + " " + &text("MASTER_PORT")?,
+                torch_venue()?,
+            ),
+            (Launcher::Slurm, None) => (identity(), slurm_venue()?),
+            _ => ("mpi".into(), Venue::Mpi),
         };
-        if identity.is_empty() && size > 1 {
+        if job.is_empty() && size > 1 {
             let name = family.identity.first().unwrap_or(&"/proc");
             return Err(Error::Start(format!(
                 "{} is set, but without {name} the ranks cannot find each other",
                 family.rank
             )));
         }
-        Ok(Some(Self { rank, size, job: identity.join(" "), launcher: family.launcher }))
+        Ok(Some(Self { rank, size, job, launcher, venue }))
     }
 }
 
+/// Ranks that meet at a loopback address are on one host, and need no port.
+fn at(host: String, ports: std::ops::RangeInclusive<u16>) -> Venue {
+    let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+    if is_loopback { Venue::Here } else { Venue::Address { host, ports } }
+}
+
+fn split_address(address: &str) -> Result<(String, u16)> {
+    let split = address
+        .rsplit_once(':')
+        .and_then(|(host, port)| Some((host.trim_matches(['[', ']']), port.parse().ok()?)));
+    let (host, port) = split.filter(|&(host, port)| !host.is_empty() && port != 0).ok_or_else(|| {
+        Error::Invalid(format!("rank 0's address must be host:port, such as node1:29400, not {address:?}"))
+    })?;
+    Ok((host.to_ascii_lowercase(), port))
+}
+
+/// The master's port is taken, by the agent's store or perhaps by the program's own.
+fn torch_venue() -> Result<Venue> {
+    let (host, port) = split_address(&format!("{}:{}", text("MASTER_ADDR")?, text("MASTER_PORT")?))?;
+    let has_store = text_of("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|flag| flag == "True");
+    Ok(if has_store {
+        Venue::Store { host, port }
+    } else {
+        at(host, port.saturating_add(1)..=port.saturating_add(4))
+    })
+}
+
+/// Rank 0 is on the step's first node. The port follows from the step, below those that Linux hands out.
+fn slurm_venue() -> Result<Venue> {
+    let port = 20_000
+        + (number("SLURM_JOB_ID")?.wrapping_mul(101).wrapping_add(4 * number("SLURM_STEP_ID")?) % 10_000)
+            as u16;
+    let mut host = String::new();
+    // Of `a[07-09,12]b,c`, that is `a07b`.
+    for (index, part) in text("SLURM_STEP_NODELIST")?.split(['[', ']']).enumerate() {
+        let in_brackets = index % 2 == 1;
+        let end = part.find(|c| c == ',' || in_brackets && c == '-');
+        host += &part[..end.unwrap_or(part.len())];
+        if end.is_some() && !in_brackets {
+            break;
+        }
+    }
+    Ok(Venue::Address { host, ports: port..=port + 3 })
+}
+
+fn text(name: &str) -> Result<String> {
+    text_of(name).ok_or_else(|| Error::Invalid(format!("{name} is not set")))
+}
+
 fn number(name: &str) -> Result<usize> {
-    let text = text_of(name).ok_or_else(|| Error::Invalid(format!("{name} is not set")))?;
+    let text = text(name)?;
     text.parse().map_err(|_| Error::Invalid(format!("{name} must be a whole number, not {text:?}")))
 }
 

@@ -5,28 +5,62 @@ mod rendezvous;
 
 pub use launcher::{Launcher, Placement};
 
-use rustix::process::{PTracer, getpid, getppid, set_ptracer};
+use rustix::process::{PTracer, Resource, Rlimit, getpid, getppid, getrlimit, set_ptracer, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::call::Form;
-use crate::shm::{Abilities, Group, JobMemory, Layout, MAX_RANKS, Member, read_process_memory};
-use crate::{Communicator, Error, Op, Result, Settings, SingleCopy};
+use crate::group::{Abilities, Group, Member};
+use crate::net::{self, Invitation, Team, Venue};
+use crate::shm::{Heap, JobMemory, Layout, MAX_RANKS, read_process_memory};
+use crate::{Communicator, Error, Op, Result, Settings, SingleCopy, TransportKind};
 
-fn check_size(size: usize) -> Result<()> {
-    if (1..=MAX_RANKS).contains(&size) {
+/// Ranks share memory layouts and plans, so they must run the same release.
+pub(crate) const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
+fn check_size(size: usize, most: usize, place: &str) -> Result<()> {
+    if (1..=most).contains(&size) {
         return Ok(());
     }
-    Err(Error::Invalid(format!("the number of ranks on a host must be from 1 to {MAX_RANKS}, not {size}")))
+    Err(Error::Invalid(format!("the number of ranks {place} must be from 1 to {most}, not {size}")))
+}
+
+/// Why rank 0, which expects so many ranks, cannot take one that has introduced itself.
+pub(crate) fn check_hello(
+    expected: usize,
+    release: &str,
+    rank: usize,
+    size: usize,
+    duplicate: bool,
+) -> Result<(), String> {
+    if release != RELEASE {
+        Err(format!("rank 0 runs Tutti {RELEASE}, but rank {rank} runs {release}"))
+    } else if size != expected {
+        Err(format!("rank 0 expects {expected} ranks, but rank {rank} expects {size}"))
+    } else if duplicate {
+        Err(format!("two processes are both rank {rank}"))
+    } else {
+        Ok(())
+    }
+}
+
+/// Lifts the limit on descriptors, usually 1,024, as far as is allowed, if so many ranks could reach it.
+pub(crate) fn allow_descriptors(ranks: usize) {
+    let limit = getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| current < 4 * ranks as u64 + 64) {
+        _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    }
 }
 
 pub(crate) fn threads(size: usize, settings: &Settings) -> Result<Vec<Communicator>> {
-    check_size(size)?;
+    check_size(size, MAX_RANKS, "on a host")?;
     let memory = JobMemory::create()?;
     let extent = memory.reserve(Layout::bytes(size))?;
-    let members = vec![Member { signed_in_as: None, pid: getpid().as_raw_pid() }; size];
+    let members: Vec<_> =
+        (0..size).map(|rank| Member { rank, signed_in_as: None, pid: getpid().as_raw_pid() }).collect();
     let crowded = std::thread::available_parallelism().map_or(true, |cores| cores.get() < size);
     let join = |rank| {
-        let group = Group::first(memory.clone(), extent, rank, members.clone(), settings.clone())?;
+        let group =
+            Group::join(Heap::new(memory.clone()), extent, rank, members.clone(), None, settings.clone())?;
         group.learn(Abilities { single_copy: settings.single_copy != SingleCopy::Never, crowded });
         Ok(Communicator::new(group))
     };
@@ -35,11 +69,39 @@ pub(crate) fn threads(size: usize, settings: &Settings) -> Result<Vec<Communicat
 
 pub(crate) fn process(placement: &Placement, settings: &Settings) -> Result<Communicator> {
     let Placement { rank, size, .. } = *placement;
-    check_size(size)?;
+    check_size(size, tutti_schedule::limits::RANKS, "in a job")?;
     if rank >= size {
         return Err(Error::Invalid(format!("rank {rank} is out of range: ranks are 0 to {}", size - 1)));
     }
-    if size == 1 {
+    allow_descriptors(size);
+    let comm = if placement.venue == Venue::Here || size == 1 {
+        let comm = on_this_host(placement, settings)?;
+        let wants_network =
+            settings.transport.is_some_and(|kind| kind != TransportKind::Shm) || settings.host.is_some();
+        if size > 1 && comm.exchange(Form::StartUp, [wants_network.into()])?.contains(&[1]) {
+            let invitation = Invitation::on_loopback(&comm)?;
+            across_hosts(placement, settings, invitation)?
+        } else {
+            comm
+        }
+    } else {
+        across_hosts(placement, settings, Invitation::new(placement, settings)?)?
+    };
+    comm.group().log(|| {
+        format!(
+            "{size} ranks on {} host(s), over {}, because {}",
+            comm.hosts().count(),
+            comm.transport().0,
+            comm.transport().1
+        )
+    });
+    comm.begin()?;
+    Ok(comm)
+}
+
+fn on_this_host(placement: &Placement, settings: &Settings) -> Result<Communicator> {
+    check_size(placement.size, MAX_RANKS, "on a host")?;
+    if placement.size == 1 {
         return Ok(threads(1, settings)?.remove(0));
     }
     // Under Yama, siblings may read each other only if they let their parent's descendants do so.
@@ -50,13 +112,46 @@ pub(crate) fn process(placement: &Placement, settings: &Settings) -> Result<Comm
     }
     let (memory, extent) = rendezvous::meet(placement, settings.timeout)?;
     let member = |rank| match memory.process_of(rank) {
-        Some(pid) => Ok(Member { signed_in_as: (pid != getpid().as_raw_pid()).then_some(rank), pid }),
+        Some(pid) => Ok(Member { rank, signed_in_as: (pid != getpid().as_raw_pid()).then_some(rank), pid }),
         None => Err(Error::PeerDied { rank }),
     };
-    let members = (0..size).map(member).collect::<Result<_>>()?;
-    let comm = Communicator::new(Group::first(memory.clone(), extent, rank, members, settings.clone())?);
-    let abilities = compare_notes(&comm)?;
-    comm.begin(abilities)?;
+    let members = (0..placement.size).map(member).collect::<Result<_>>()?;
+    let comm = Communicator::new(Group::join(
+        Heap::new(memory),
+        extent,
+        placement.rank,
+        members,
+        None,
+        settings.clone(),
+    )?);
+    comm.group().learn(compare_notes(&comm)?);
+    Ok(comm)
+}
+
+/// Meets all ranks over the network, and then those of this host in shared memory.
+fn across_hosts(placement: &Placement, settings: &Settings, invitation: Invitation) -> Result<Communicator> {
+    let node = net::meet(placement, settings, invitation)?;
+    let team = Team::new(node.clone(), 0, (0..placement.size as u32).map(|rank| (rank, 0)).collect());
+    let ranks = team.hosts.ranks_of(team.hosts.host_of(placement.rank)).to_vec();
+    let name = format!("{:x?} {}", &node.roster().session[..16], ranks[0]);
+    let seat = ranks.partition_point(|&rank| rank < placement.rank);
+    let host = on_this_host(&Placement::new(seat, ranks.len(), name), settings)?;
+    if ranks.len() == placement.size {
+        return Ok(host);
+    }
+    let members =
+        host.group().members.iter().zip(&ranks).map(|(&member, &rank)| Member { rank, ..member }).collect();
+    let crowded = node.roster().crowded.contains(&node.roster().hosts[placement.rank]);
+    let group = host.form_group(
+        placement.rank,
+        members,
+        0,
+        Some(team),
+        Abilities { crowded, ..host.group().abilities() },
+    )?;
+    let comm = Communicator::new(group);
+    // Nobody exits before all have found their neighbours.
+    comm.barrier()?;
     Ok(comm)
 }
 

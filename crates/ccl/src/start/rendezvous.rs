@@ -17,12 +17,9 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, Soc
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 
-use super::Placement;
+use super::{Placement, RELEASE, check_hello};
 use crate::shm::{Extent, JobMemory, Layout};
 use crate::{Error, Result};
-
-/// Ranks share memory layouts and plans, so they must run the same release.
-const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Serialize, Deserialize)]
 enum Note {
@@ -149,7 +146,7 @@ fn admit_all(
                 (Some((Note::Hello { release, job, rank, size }, _)), None) if job == placement.job => {
                     let duplicate = guests.iter().any(|guest| guest.rank == Some(rank));
                     guests[index].rank = Some(rank);
-                    check_hello(placement, &release, rank, size, duplicate).map_err(Error::Start)?;
+                    check_hello(placement.size, &release, rank, size, duplicate).map_err(Error::Start)?;
                     send(&guests[index].connection, &Note::Memory { offset, len }, &[memory.file()]);
                 }
                 (Some((Note::Ready, _)), Some(_)) => guests[index].ready = true,
@@ -166,24 +163,6 @@ fn admit_all(
         }
     }
     Ok(())
-}
-
-fn check_hello(
-    host: &Placement,
-    release: &str,
-    rank: usize,
-    size: usize,
-    duplicate: bool,
-) -> Result<(), String> {
-    if release != RELEASE {
-        Err(format!("rank 0 runs Tutti {RELEASE}, but rank {rank} runs {release}"))
-    } else if size != host.size {
-        Err(format!("rank 0 expects {} ranks, but rank {rank} expects {size}", host.size))
-    } else if duplicate {
-        Err(format!("two processes are both rank {rank}"))
-    } else {
-        Ok(())
-    }
 }
 
 fn visit(

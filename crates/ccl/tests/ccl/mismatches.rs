@@ -59,7 +59,7 @@ fn all_mismatches(comm: Communicator) {
         comm.use_algorithm(Kind::Allreduce, if differs { Algorithm::Binomial } else { Algorithm::Ring })?;
         comm.allreduce(&mut [1f32; 9], Op::Sum)
     });
-    expect(&comm, "allgatherv(5 x u8 in all)", "with other counts", |comm, differs| {
+    expect(&comm, "allgatherv(5 x u8 in all)", "with other counts or another algorithm", |comm, differs| {
         let mut counts = vec![0; comm.size()];
         counts[usize::from(differs)] = 5;
         comm.allgatherv(&mut [0u8; 5], &counts)

@@ -24,26 +24,35 @@ pub(super) fn ceil_log2(n: usize) -> usize {
     n.next_power_of_two().ilog2() as usize
 }
 
-pub(super) struct Builder {
+/// Takes each transfer with its step and the number of chunks in a block.
+pub(super) type Sink<'s> = &'s mut dyn FnMut(usize, usize, Transfer);
+
+pub(super) struct Builder<'s> {
+    /// If set, transfers go here instead of being kept.
+    pub sink: Option<Sink<'s>>,
     pub collective: Collective,
     pub chunks: usize,
     name: String,
-    only: Option<usize>,
+    pub only: Option<usize>,
     scratch: usize,
     steps: Vec<Step>,
     transfers: usize,
 }
 
 /// The link from one rank to another.
-pub(super) struct Link<'a> {
-    builder: &'a mut Builder,
+pub(super) struct Link<'a, 's> {
+    builder: &'a mut Builder<'s>,
     pub from: usize,
     pub to: usize,
 }
 
-impl Link<'_> {
+impl Link<'_, '_> {
     pub fn send(&mut self, step: usize, action: Action, src: Slot, dst: Slot) {
         let builder = &mut *self.builder;
+        let transfer = Transfer { action, from: self.from as u32, src, to: self.to as u32, dst };
+        if let Some(sink) = &mut builder.sink {
+            return sink(step, builder.chunks, transfer);
+        }
         if builder.steps.len() <= step {
             builder.steps.resize_with(step + 1, Step::default);
         }
@@ -52,15 +61,15 @@ impl Link<'_> {
                 builder.scratch = builder.scratch.max(index as usize + 1);
             }
         }
-        let (from, to) = (self.from as u32, self.to as u32);
-        builder.steps[step].transfers.push(Transfer { action, from, src, to, dst });
+
+        builder.steps[step].transfers.push(transfer);
         builder.transfers += 1;
     }
 }
 
-impl Builder {
+impl Builder<'_> {
     pub fn new(name: String, collective: Collective, chunks: usize, only: Option<usize>) -> Self {
-        Self { collective, chunks, name, only, scratch: 0, steps: Vec::new(), transfers: 0 }
+        Self { sink: None, collective, chunks, name, only, scratch: 0, steps: Vec::new(), transfers: 0 }
     }
 
     pub fn ranks(&self) -> usize {

@@ -38,7 +38,7 @@ pub(super) fn pairwise(b: &mut Builder) {
 pub(super) fn two_shot(b: &mut Builder) {
     let (collective, n, root) = (b.collective, b.ranks(), b.collective.root());
     b.chunks = n;
-    let owned = |rank| if collective.output_blocks(rank) > 0 { output(rank) } else { scratch(0) };
+    let owned = |rank| if collective.output_blocks(rank) > 0 { output(rank) } else { scratch(rank) };
     let collect = |link: &mut Link| link.send(0, action(collective, link), input(link.to), owned(link.to));
     let hand_out = |link: &mut Link| link.send(1, Action::Copy, owned(link.from), output(link.from));
 

@@ -146,7 +146,8 @@ pub struct Program {
 impl Plan {
     /// Fixes the sizes. It fails, on all ranks alike, if the stage cannot hold one element a slot.
     pub fn bind(&self, counts: Counts, geometry: Geometry, program: &mut Program) -> Result<(), Error> {
-        let longest = self.chunk_len(counts.largest(), geometry).min(counts.largest()).max(1);
+        let cut = Cut { counts, chunks: self.chunks, element: geometry.element };
+        let longest = cut.longest();
         let width = if self.stages_partials { geometry.accumulator } else { geometry.element };
         let segment_len = self.segment_limit(width, geometry)?.min(longest);
         let slot_bytes = match segment_len * width {
@@ -170,7 +171,7 @@ impl Plan {
                     milestones.extend(awaited);
                 }
                 Task::Fold(fold) => {
-                    let range = self.chunk_range(fold.piece, counts, geometry);
+                    let range = cut.range(fold.piece);
                     if range.is_empty() {
                         continue;
                     }
@@ -213,15 +214,33 @@ impl Plan {
             elements => Ok(elements),
         }
     }
+}
 
-    fn chunk_len(&self, block_len: usize, geometry: Geometry) -> usize {
-        block_len.div_ceil(self.chunks).next_multiple_of(LINE / geometry.element)
+/// How blocks are cut into chunks.
+#[derive(Debug, Clone, Copy)]
+pub struct Cut<'a> {
+    /// The blocks' sizes.
+    pub counts: Counts<'a>,
+    /// Chunks in a block.
+    pub chunks: usize,
+    /// Bytes in an element.
+    pub element: usize,
+}
+
+impl Cut<'_> {
+    fn chunk_len(&self, block_len: usize) -> usize {
+        block_len.div_ceil(self.chunks).next_multiple_of(LINE / self.element)
+    }
+
+    /// The elements in the longest chunk, and at least 1.
+    pub fn longest(&self) -> usize {
+        self.chunk_len(self.counts.largest()).min(self.counts.largest()).max(1)
     }
 
     /// The elements of its block that a piece covers. The last chunks may be short or empty.
-    fn chunk_range(&self, piece: Piece, counts: Counts, geometry: Geometry) -> Range<usize> {
-        let block_len = counts.of(piece.block_id as usize);
-        let edge = |chunk: u32| (self.chunk_len(block_len, geometry) * chunk as usize).min(block_len);
+    pub fn range(&self, piece: Piece) -> Range<usize> {
+        let block_len = self.counts.of(piece.block_id as usize);
+        let edge = |chunk: u32| (self.chunk_len(block_len) * chunk as usize).min(block_len);
         edge(piece.chunk)..edge(piece.chunk + 1)
     }
 }

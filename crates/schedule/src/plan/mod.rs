@@ -14,9 +14,10 @@
 
 mod bind;
 mod lower;
+pub mod relay;
 
 pub use crate::flow::Piece;
-pub use bind::{Counts, Geometry, Instruction, Operand, Pass, Program};
+pub use bind::{Counts, Cut, Geometry, Instruction, Operand, Pass, Program};
 
 use crate::Collective;
 

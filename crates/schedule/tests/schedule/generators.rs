@@ -83,7 +83,7 @@ fn steps_and_volumes_are_those_of_the_manual() {
 #[test]
 fn the_model_trades_latency_for_bandwidth() {
     let choice = |kind, ranks, model, bytes| {
-        Candidates::new(Collective::new(kind, ranks).unwrap()).fastest(model, bytes)
+        Candidates::new(Collective::new(kind, ranks).unwrap()).fastest(model, bytes).recipe.algorithm
     };
     assert_eq!(choice(Kind::Allreduce, 8, &Model::STAGED, 64), Algorithm::OneShot);
     assert_eq!(choice(Kind::Allreduce, 8, &Model::STAGED, 1 << 20), Algorithm::TwoShot);

@@ -1,25 +1,19 @@
-//! The host executor: runs a program over shared memory, one frame a segment.
+//! The executor for one host: runs a program over shared memory, one frame a segment.
 
 use std::sync::atomic::Ordering;
 
 use strum::VariantArray;
 use tutti_kernels::{OneWayWriter, Reducer, Span, Stores, copy, prefetch, prefetch_for_write};
-use tutti_schedule::plan::{Area, Instruction, Operand, Pass};
+use tutti_schedule::plan::{Area, Counts, Instruction, Operand, Pass};
 
+use super::script::{INLINE_BYTES, LINE, Script};
+use super::{Loan, PeerMappings, Visitor, read_process_memory};
+use crate::call::Buffers;
+use crate::group::Group;
+use crate::messages::Mailbox;
 use crate::protocol::frames::{Cursor, Header, Signature};
-use crate::script::{INLINE_BYTES, LINE, Script};
-use crate::select::Reach;
-use crate::shm::{Group, Loan, Mailbox, PeerMappings, Visitor, read_process_memory};
-use crate::{Result, SingleCopy};
-
-/// The caller's buffers.
-pub(crate) struct Buffers {
-    pub input: *mut u8,
-    pub output: *mut u8,
-    /// Elements in the input and in the output.
-    pub lengths: (usize, usize),
-    pub in_place: bool,
-}
+use crate::select::{Reach, Task, kernel_copy_pays};
+use crate::{Error, Result, SingleCopy};
 
 /// What a rank tells its peers, after the header of a large call's first frame.
 #[derive(Clone, Copy)]
@@ -29,6 +23,7 @@ struct Offer {
     in_place: u32,
     /// The input and the output.
     loans: [Loan; 2],
+    lengths: (usize, usize),
 }
 
 const _: () = assert!(size_of::<Offer>() <= INLINE_BYTES);
@@ -38,13 +33,12 @@ const LANDING_BYTES: usize = 256 << 10;
 
 pub(crate) struct Executor {
     cursor: Cursor,
-
     /// Where each rank's areas start, by [`Area`]. With [`Reach::Kernel`], peers' buffers are addresses in their processes.
     areas: Vec<[*mut u8; 5]>,
     /// See [`Script::drafted`].
     draft: [u8; INLINE_BYTES],
-    /// Whether this rank's buffers are lent, and it may be using those of others.
-    visiting: bool,
+    /// What this rank has offered, while its buffers are lent and it may be using those of others.
+    visiting: Option<Reach>,
     stage_writer: OneWayWriter,
     mappings: PeerMappings,
     spans: Vec<Span>,
@@ -59,7 +53,6 @@ impl Executor {
     pub fn new(group: &Group) -> Self {
         Self {
             cursor: Cursor::new(group.rank, group.size()),
-
             areas: (0..group.size())
                 .map(|peer| {
                     let unset = std::ptr::null_mut();
@@ -73,17 +66,12 @@ impl Executor {
                 })
                 .collect(),
             draft: [0; INLINE_BYTES],
-            visiting: false,
+            visiting: None,
             stage_writer: OneWayWriter::default(),
             mappings: PeerMappings::default(),
             spans: Vec::new(),
             landing: Vec::new(),
         }
-    }
-
-    #[inline]
-    pub fn next_frame(&self) -> u64 {
-        self.cursor.frame() + 1
     }
 
     /// Opens the first frame of a call.
@@ -97,33 +85,43 @@ impl Executor {
     pub fn negotiate(
         &mut self,
         mailbox: &Mailbox,
+        task: &Task,
+        counts: Counts,
         own: &Buffers,
-        kernel_copy_pays: bool,
     ) -> Result<(Reach, bool)> {
-        let group = &mailbox.group;
-        let frame = self.cursor.frame();
+        let (group, frame) = (&mailbox.group, self.cursor.frame());
         let offer_of =
             |rank| group.layout.slot(rank, frame).wrapping_add(size_of::<Header>()).cast::<Offer>();
-        let loans = group.loans([own.input, own.output]);
+        let (loans, own_pages) =
+            group.heap.lend(own.input, own.output, own.lengths.1 * task.call.dtype.size());
         let shared = |index: usize, len: usize| len == 0 || loans[index].position != 0;
         let single_copy = group.abilities().single_copy;
-        let mut reach =
-            if shared(0, own.lengths.0) && shared(1, own.lengths.1) || single_copy && group.one_process {
-                Reach::Direct
-            } else if single_copy && (kernel_copy_pays || group.settings.single_copy == SingleCopy::Always) {
-                Reach::Kernel
-            } else {
-                Reach::Staged
-            };
+        let through_kernel = || {
+            group.settings.single_copy == SingleCopy::Always
+                || kernel_copy_pays(task.collective, task.block_bytes, [own.input.addr(), own.output.addr()])
+        };
+        let mut reach = match shared(0, own.lengths.0) && shared(1, own.lengths.1) {
+            shared if group.one_process && (shared || single_copy) => Reach::Direct,
+            // After a failure, only whole pages can be taken away from a frozen writer.
+            true if own_pages => Reach::Direct,
+            true => Reach::Readable,
+            false if single_copy && through_kernel() => Reach::Kernel,
+            false => Reach::Staged,
+        };
         // SAFETY: the frame is open and not yet signalled, so its slot is this rank's to write.
         unsafe {
-            offer_of(group.rank).write(Offer { reach: reach as u32, in_place: own.in_place.into(), loans })
+            offer_of(group.rank).write(Offer {
+                reach: reach as u32,
+                in_place: own.in_place.into(),
+                loans,
+                lengths: own.lengths,
+            })
         };
         if reach == Reach::Staged {
             return Ok((reach, true));
         }
 
-        self.visiting = true;
+        self.visiting = Some(reach);
         group.status(group.rank).visits[Visitor::Collective as usize].begin();
         self.cursor.signal(mailbox, 0);
         self.cursor.meet_all(mailbox, |rank| prefetch(offer_of(rank).cast::<u8>().wrapping_add(64)))?;
@@ -133,6 +131,12 @@ impl Executor {
         for rank in 0..group.size() {
             reach = reach.min(Reach::VARIANTS[offer(rank).reach as usize]);
             in_place |= offer(rank).in_place != 0;
+            // The signature leaves uneven counts to a hash, which is not enough where memory is at stake.
+            if matches!(counts, Counts::Uneven(_))
+                && offer(rank).lengths != counts.buffer_lengths(task.collective, rank)
+            {
+                return Err(Error::Invalid(format!("rank {rank} has other counts")));
+            }
         }
         if reach == Reach::Staged {
             self.end_visit(group);
@@ -146,20 +150,20 @@ impl Executor {
             for (address, loan) in self.areas[rank].iter_mut().zip(&offer(rank).loans) {
                 *address = match reach == Reach::Kernel || group.one_process {
                     true => std::ptr::with_exposed_provenance_mut(loan.address),
-                    false => self.mappings.address(group.memory(), loan)?,
+                    false => self.mappings.address(&group.heap.memory, loan)?,
                 };
             }
         }
         Ok((reach, in_place))
     }
 
-    /// Says whether there was a visit to end.
+    /// If there was a visit to end, returns what this rank had offered.
     #[inline]
-    pub fn end_visit(&mut self, group: &Group) -> bool {
-        if self.visiting {
+    pub fn end_visit(&mut self, group: &Group) -> Option<Reach> {
+        if self.visiting.is_some() {
             group.status(group.rank).visits[Visitor::Collective as usize].end();
         }
-        std::mem::take(&mut self.visiting)
+        self.visiting.take()
     }
 
     /// Runs all segments, the first in the frame that is open.
@@ -186,7 +190,7 @@ impl Executor {
             }
             self.cursor.close(mailbox)?;
             let frame = self.cursor.frame();
-            if self.visiting && !group.layout.notice().alarm.admits(frame) {
+            if self.visiting.is_some() && !group.layout.notice().alarm.admits(frame) {
                 group.check(frame)?;
             }
             let next = group.layout.slot(me, frame + 1);
@@ -326,7 +330,7 @@ impl Executor {
             let rank = source.rank as usize;
             // SAFETY: both callers pass memory of this process with room for `count` elements.
             unsafe { read_process_memory(group.members[rank].pid, from.start.addr(), to, count * element) }
-                .map_err(|error| group.explain_failed_read(rank, error))
+                .map_err(|error| group.explain(rank, error))
         };
         if let ([source], &[from, to]) = (sources, &self.spans[..]) {
             return read(source, from, to.start, count);

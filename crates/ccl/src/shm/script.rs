@@ -7,10 +7,11 @@ use tutti_kernels::{Reducer, Stores};
 use tutti_schedule::Kind;
 use tutti_schedule::plan::{Area, Counts, Geometry, Instruction, Operand, Program};
 
+use super::STAGE_BYTES;
 use crate::Result;
+use crate::group::Group;
 use crate::protocol::frames::Header;
 use crate::select::{self, NamedPlan, Reach};
-use crate::shm::{Group, STAGE_BYTES};
 
 pub(crate) const LINE: usize = 64;
 /// The header's two cache lines also hold an offer, or the whole stage of a tiny call.

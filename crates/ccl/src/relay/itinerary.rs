@@ -1,0 +1,89 @@
+//! A relay with its sizes fixed.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tutti_kernels::Reducer;
+use tutti_schedule::Kind;
+use tutti_schedule::cost::network_segment;
+use tutti_schedule::plan::relay::{Origin, Relay};
+use tutti_schedule::plan::{Area, Counts, Cut};
+
+use crate::group::Group;
+use crate::net::{Carrier, Team};
+
+/// What a rank holds of chunks that are neither in its input nor in its output.
+pub(super) const MEMORY_BYTES: usize = 6 << 20;
+
+pub(crate) struct NamedRelay {
+    pub name: String,
+    pub relay: Relay,
+    /// About how many chunks a rank must hold at a time, if any. It is the same on all ranks.
+    held: Option<usize>,
+}
+
+impl NamedRelay {
+    /// `widest` is the most chunks that a rank gets in a step. `passes_on` says that ranks forward
+    /// blocks that are not for them.
+    pub fn new(name: String, relay: Relay, widest: usize, passes_on: bool) -> Self {
+        Self { held: (passes_on || relay.collective.kind().combines()).then_some(widest + 1), name, relay }
+    }
+}
+
+pub(crate) struct Itinerary {
+    pub plan: Arc<NamedRelay>,
+    pub(super) reducer: Reducer,
+    /// For each value, the elements that it covers in the input and in the output.
+    pub(super) ranges: Vec<[Range<usize>; 2]>,
+    pub(super) segment_len: usize,
+    pub(super) segments: usize,
+    /// The segments in a batch.
+    pub(super) window: usize,
+}
+
+impl Itinerary {
+    /// Segments and window follow from what all ranks know alike. `old` lends its memory.
+    pub fn new(
+        group: &Group,
+        plan: Arc<NamedRelay>,
+        counts: Counts,
+        reducer: Reducer,
+        old: Option<Self>,
+    ) -> Self {
+        let (relay, team, width) = (&plan.relay, Team::of(group), reducer.width(true));
+        let cut = Cut { counts, chunks: relay.chunks, element: reducer.width(false) };
+        let mut ranges = old.map(|old| old.ranges).unwrap_or_default();
+        ranges.clear();
+        ranges.extend(relay.values.iter().map(|value| {
+            let input = if let Origin::Input(slot) = value.origin {
+                relay.range(&cut, Area::Input, slot)
+            } else {
+                0..0
+            };
+            [input, value.output.map_or(0..0, |slot| relay.range(&cut, Area::Output, slot))]
+        }));
+
+        let blocks = if relay.collective.kind().has_block_per_rank() { group.size() } else { 1 };
+        let wanted =
+            network_segment(counts.largest().saturating_mul(blocks * cut.element), team.hosts.count());
+        // With the other transports, each large message costs a handshake.
+        let wanted = if let Carrier::Tcp = team.carrier() { wanted } else { wanted.max(256 << 10) };
+        let room = plan.held.map_or(usize::MAX, |held| MEMORY_BYTES / held);
+        let segment_len = ((wanted.min(room / 2) / width) / 64 * 64).max(64).min(cut.longest());
+        let segments = cut.longest().div_ceil(segment_len);
+        let most_lanes = ((1 << 16) / (group.size() * relay.chunks)).max(2);
+        let window = (room / (segment_len * width)).clamp(1, most_lanes);
+        Self { reducer, ranges, segment_len, segments, window, plan }
+    }
+
+    pub(super) fn relay(&self) -> &Relay {
+        &self.plan.relay
+    }
+
+    /// Whether a sum of so many ranks is kept and sent in the accumulator's type, and not yet averaged.
+    pub(super) fn is_partial(&self, contributions: u32) -> bool {
+        let collective = self.relay().collective;
+        let unfinished = collective.kind() == Kind::Scan || (contributions as usize) < collective.ranks();
+        contributions > 1 && unfinished && self.reducer.has_own_partials()
+    }
+}

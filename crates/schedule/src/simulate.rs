@@ -1,0 +1,223 @@
+//! Predicts the time of a schedule on a network.
+//!
+//! Every link serves its transfers one after another. A chunk moves in segments, so the next hop
+//! starts when the first segment is there and ends no sooner than a segment after the last. Between
+//! nodes that are not neighbours it takes a shortest path. Adding takes no time.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use crate::cost::network_segment;
+use crate::topology::Shape;
+use crate::{Collective, Error, Recipe, Schedule, Slot, Topology, Transfer};
+
+/// The most ranks in a simulation.
+pub const MAX_RANKS: usize = 4096;
+/// The most times that chunks cross a link of a topology other than a hub.
+const MAX_HOPS: usize = 1 << 28;
+
+/// Between ranks of one node: seconds a hop, and bytes a second into each rank.
+const LOCAL_LATENCY: f64 = 1e-6;
+const LOCAL_BANDWIDTH: f64 = 10e9;
+
+/// A network, and how ranks sit on it.
+#[derive(Debug, Clone)]
+pub struct Network {
+    /// The nodes and links.
+    pub topology: Topology,
+    /// Consecutive ranks share a node.
+    pub ranks_per_node: usize,
+    /// Seconds a hop.
+    pub latency: f64,
+    /// Bytes a second, in each direction of a link.
+    pub bandwidth: f64,
+}
+
+/// When the first and the last segment of a chunk are somewhere.
+#[derive(Clone, Copy, Default)]
+struct Arrival {
+    first: f64,
+    last: f64,
+}
+
+/// Single precision, because there may be 16 million of them.
+#[derive(Clone, Copy, Default)]
+struct SlotTimes {
+    /// Before and after the step that last wrote it.
+    times: [[f32; 2]; 2],
+    written_before_step: u32,
+}
+
+struct Simulation<'a> {
+    network: &'a Network,
+    block_bytes: f64,
+    segment: f64,
+    /// By rank, then output or scratch, then index.
+    slots: Vec<[Vec<SlotTimes>; 2]>,
+    /// When each node's ports to a hub, and each rank's local port, are free.
+    ports: Vec<[f64; 3]>,
+    links: FxHashMap<(u32, u32), f64>,
+    /// For each destination that has been needed, every node's next hop and that link's width.
+    routes: Vec<Vec<(u16, u16)>>,
+    hops: usize,
+    end: f64,
+}
+
+impl Network {
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.topology.nodes().saturating_mul(self.ranks_per_node)
+    }
+
+    /// The seconds that a built-in algorithm takes, for blocks of this many bytes.
+    pub fn time_recipe(
+        &self,
+        recipe: &Recipe,
+        collective: Collective,
+        block_bytes: usize,
+    ) -> Result<f64, Error> {
+        let mut simulation = Simulation::new(self, collective, block_bytes)?;
+        recipe.stream(collective, |step, chunks, transfer| simulation.transfer(step, chunks, transfer))?;
+        simulation.finish()
+    }
+
+    /// The seconds that a verified schedule takes, for blocks of this many bytes.
+    pub fn time_schedule(
+        &self,
+        schedule: &crate::Verified<Schedule>,
+        block_bytes: usize,
+    ) -> Result<f64, Error> {
+        let mut simulation = Simulation::new(self, schedule.collective, block_bytes)?;
+        schedule.visit(|step, chunks, transfer| simulation.transfer(step, chunks, transfer));
+        simulation.finish()
+    }
+}
+
+/// Sends a chunk through a port that is busy until `free`.
+fn serve(free: &mut f64, ready: Arrival, [bytes, segment]: [f64; 2], bandwidth: f64) -> Arrival {
+    let start = ready.first.max(*free);
+    *free = (start + bytes / bandwidth).max(ready.last + segment / bandwidth);
+    Arrival { first: start + segment / bandwidth, last: *free }
+}
+
+impl Arrival {
+    fn after(self, latency: f64) -> Self {
+        Self { first: self.first + latency, last: self.last + latency }
+    }
+
+    fn max(self, other: Self) -> Self {
+        Self { first: self.first.max(other.first), last: self.last.max(other.last) }
+    }
+}
+
+impl<'a> Simulation<'a> {
+    fn new(network: &'a Network, collective: Collective, block_bytes: usize) -> Result<Self, Error> {
+        let (ranks, nodes) = (network.ranks(), network.topology.nodes());
+        Error::check_range("ranks in a simulation", ranks, MAX_RANKS)?;
+        if collective.ranks() != ranks {
+            return Err(Error::Invalid(format!(
+                "the schedule is for {collective}, but the network has {ranks}"
+            )));
+        }
+        let buffer_bytes =
+            block_bytes.saturating_mul(if collective.kind().has_block_per_rank() { ranks } else { 1 });
+        Ok(Self {
+            network,
+            block_bytes: block_bytes as f64,
+            segment: network_segment(buffer_bytes, nodes) as f64,
+            slots: vec![Default::default(); ranks],
+            ports: vec![[0.0; 3]; ranks],
+            links: FxHashMap::default(),
+            routes: vec![Vec::new(); nodes],
+            hops: 0,
+            end: 0.0,
+        })
+    }
+
+    fn finish(self) -> Result<f64, Error> {
+        if self.hops > MAX_HOPS {
+            let topology = &self.network.topology;
+            return Err(Error::Invalid(format!(
+                "on {topology} its chunks take more than the limit of {MAX_HOPS} hops"
+            )));
+        }
+        Ok(self.end)
+    }
+
+    fn slot(&mut self, rank: u32, slot: Slot) -> &mut SlotTimes {
+        let slots = &mut self.slots[rank as usize][usize::from(matches!(slot, Slot::Scratch(_)))];
+        if slots.len() <= slot.index() {
+            slots.resize(slot.index() + 1, SlotTimes::default());
+        }
+        &mut slots[slot.index()]
+    }
+
+    fn transfer(&mut self, step: usize, chunks: usize, Transfer { from, src, to, dst, .. }: Transfer) {
+        let is_input = matches!(src, Slot::Input(_));
+        if is_input && from == to || self.hops > MAX_HOPS {
+            return;
+        }
+        let mut arrival = Arrival::default();
+        if !is_input {
+            let SlotTimes { times, written_before_step } = *self.slot(from, src);
+            let [first, last] = times[usize::from(written_before_step as usize <= step)].map(f64::from);
+            arrival = Arrival { first, last };
+        }
+        if from != to {
+            let bytes = self.block_bytes / chunks as f64;
+            arrival = self.carry(from as usize, to as usize, arrival, [bytes, bytes.min(self.segment)]);
+        }
+        self.end = self.end.max(arrival.last);
+        let slot = self.slot(to, dst);
+        if slot.written_before_step as usize <= step {
+            (slot.times[0], slot.written_before_step) = (slot.times[1], step as u32 + 1);
+        }
+        slot.times[1] =
+            [slot.times[1][0].max(arrival.first as f32), slot.times[1][1].max(arrival.last as f32)];
+    }
+
+    fn carry(&mut self, from: usize, to: usize, mut ready: Arrival, sizes: [f64; 2]) -> Arrival {
+        let Network { topology, ranks_per_node, latency, bandwidth } = self.network;
+        let (mut node, goal) = (from / ranks_per_node, to / ranks_per_node);
+        if node == goal {
+            return serve(&mut self.ports[to][2], ready, sizes, LOCAL_BANDWIDTH).after(LOCAL_LATENCY);
+        }
+        while node != goal {
+            let (next, width) = match &topology.shape {
+                Shape::Hub => {
+                    let sent = serve(&mut self.ports[node][0], ready, sizes, *bandwidth);
+                    return sent
+                        .max(serve(&mut self.ports[goal][1], ready, sizes, *bandwidth))
+                        .after(*latency);
+                }
+                Shape::Full => (goal as u16, 1),
+                Shape::Graph(neighbours) => {
+                    if self.routes[goal].is_empty() {
+                        self.routes[goal] = routes_to(goal, neighbours);
+                    }
+                    self.routes[goal][node]
+                }
+            };
+            let link = self.links.entry((node as u32, next.into())).or_default();
+            ready = serve(link, ready, sizes, bandwidth * f64::from(width)).after(*latency);
+            node = next.into();
+            self.hops += 1;
+        }
+        ready
+    }
+}
+
+fn routes_to(goal: usize, neighbours: &[Vec<(usize, u32)>]) -> Vec<(u16, u16)> {
+    let mut routes = vec![(0, 0); neighbours.len()];
+    let mut frontier = VecDeque::from([goal]);
+    while let Some(node) = frontier.pop_front() {
+        for &(other, width) in &neighbours[node] {
+            if routes[other].1 == 0 {
+                routes[other] = (node as u16, width as u16);
+                frontier.push_back(other);
+            }
+        }
+    }
+    routes
+}
