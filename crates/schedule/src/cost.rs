@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Action, Algorithm, Collective, Hosts, Kind, Recipe, Schedule};
+use crate::{Action, Algorithm, Collective, Hosts, Kind, Recipe, Schedule, Transfer};
 
 /// What communication costs on some kind of machine, in seconds.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -19,7 +19,8 @@ pub struct Model {
     pub per_byte_added: f64,
     /// Whether any number of ranks can read a chunk that was put out once.
     pub multicast: bool,
-    /// The share by which bytes slow down when a rank's link serves twice as many peers at once.
+    /// The share by which bytes slow down when a rank has twice as many peers: flows that start and stop,
+    /// or compete, use a link less well than one that is steady.
     pub congestion: f64,
     /// The bytes after which a rank passes on a chunk that is still arriving, if it does.
     pub segment: Option<usize>,
@@ -52,7 +53,7 @@ impl Model {
         per_byte: 0.3e-9,
         per_byte_added: 0.02e-9,
         multicast: false,
-        congestion: 0.03,
+        congestion: 0.1,
         segment: Some(128 << 10),
         direct_sums: false,
     };
@@ -73,7 +74,7 @@ pub struct Cost {
     pub added: f64,
     /// Volume sent or received over all steps, by the one rank for which it is most.
     pub busiest: f64,
-    /// The most peers that a rank sends to or receives from in one step.
+    /// The most different peers that a rank sends to or receives from.
     pub fan: usize,
     /// The most chunks that a rank sends or receives in one step.
     pub widest: usize,
@@ -132,12 +133,23 @@ impl Cost {
             let messages = most(|load| load.peers[0].max(load.peers[1]));
             cost.steps += usize::from(messages > 0);
             cost.messages += messages;
-            cost.fan = cost.fan.max(messages);
+
             cost.widest = cost.widest.max(most(|load| load.chunks[0].max(load.chunks[1])));
             cost.moved += in_blocks(most(|load| load.chunks[0].max(load.chunks[1])));
             cost.moved_with_multicast += in_blocks(most(|load| load.distinct_sent.max(load.chunks[1])));
             cost.added += in_blocks(most(|load| load.added));
         }
+        let mut peers = FxHashMap::<(u32, bool), FxHashSet<u32>>::default();
+        for &(part, only) in parts {
+            part.visit(|_, _, Transfer { from, to, .. }| {
+                for (rank, peer, sends) in [(from, to, true), (to, from, false)] {
+                    if from != to && only.is_none_or(|only| only == rank) {
+                        peers.entry((rank, sends)).or_default().insert(peer);
+                    }
+                }
+            });
+        }
+        cost.fan = peers.values().map(FxHashSet::len).max().unwrap_or(0);
         cost.busiest = in_blocks(totals.into_values().flatten().max().unwrap_or(0));
         cost
     }

@@ -66,8 +66,14 @@ impl Itinerary {
         let blocks = if relay.collective.kind().has_block_per_rank() { group.size() } else { 1 };
         let wanted =
             network_segment(counts.largest().saturating_mul(blocks * cut.element), team.hosts.count());
-        // With the other transports, each large message costs a handshake.
-        let wanted = if let Carrier::Tcp = team.carrier() { wanted } else { wanted.max(256 << 10) };
+        // With the other transports each large message costs a handshake, so segments are small only
+        // where they must fill a pipeline of hosts.
+        let kind = relay.collective.kind();
+        let wanted = match team.carrier() {
+            Carrier::Tcp => wanted,
+            _ if (kind.is_rooted() || kind == Kind::Scan) && team.hosts.count() > 2 => wanted.max(256 << 10),
+            _ => 8 << 20,
+        };
         let room = plan.held.map_or(usize::MAX, |held| MEMORY_BYTES / held);
         let segment_len = ((wanted.min(room / 2) / width) / 64 * 64).max(64).min(cut.longest());
         let segments = cut.longest().div_ceil(segment_len);

@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 
 use rustc_hash::FxHashMap;
 use rustix::event::PollFlags;
+use rustix::net::sockopt;
 
 use super::Wakers;
 use super::batched::{Io, Wire};
@@ -19,6 +20,29 @@ pub(super) struct Tcp {
     /// Each with the directions in which it has blocked.
     sockets: FxHashMap<usize, (TcpStream, PollFlags)>,
     connecting: bool,
+}
+
+/// Both options only add speed, so a kernel that refuses them is not an error.
+fn tune(socket: &TcpStream, user: Visitor) {
+    // BBR paces each flow by its past, and leaves a sixth of a link idle when flows come in bursts.
+    if sockopt::tcp_congestion(socket).is_ok_and(|name| name.starts_with("bbr")) {
+        _ = sockopt::set_tcp_congestion(socket, "cubic")
+            .or_else(|_| sockopt::set_tcp_congestion(socket, "reno"));
+    }
+    // What the kernel holds unsent goes cold in the cache. Tagged messages need the room, to return early.
+    if user == Visitor::Collective {
+        let most: libc::c_int = 128 << 10;
+        // SAFETY: the option takes an int, which is read during the call.
+        unsafe {
+            libc::setsockopt(
+                socket.as_raw_fd(),
+                libc::IPPROTO_TCP,
+                libc::TCP_NOTSENT_LOWAT,
+                (&raw const most).cast(),
+                size_of_val(&most) as _,
+            )
+        };
+    }
 }
 
 impl Tcp {
@@ -41,6 +65,7 @@ impl Tcp {
                     self.connecting = true;
                     return Ok(Io::Blocked);
                 };
+                tune(&socket, self.user);
                 self.sockets.entry(peer).or_insert((socket, PollFlags::empty()))
             }
         };

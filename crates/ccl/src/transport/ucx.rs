@@ -1,5 +1,5 @@
 //! UCX's tagged messages, tagged with the sender's rank. Each use has a worker of its own, because
-//! destroying that is the one sure way to get buffers back without harming other groups.
+//! closing that is the one way to get buffers back without harming other groups.
 
 use std::time::Duration;
 
@@ -95,9 +95,9 @@ impl Wire for UcxWire {
     }
 
     fn close(&mut self, failed: bool) -> bool {
-        if let Some(mut worker) = self.worker.as_ref().and_then(|worker| lock(worker).take()) {
+        self.worker.as_ref().and_then(|worker| lock(worker).take()).is_none_or(|mut worker| {
             worker.flush(Duration::from_millis(if failed { 20 } else { 500 }));
-        }
-        true
+            worker.close()
+        })
     }
 }

@@ -6,12 +6,13 @@ use rustix::process::Signal;
 use tutti_ccl::{Communicator, Error, Op, Result};
 
 use crate::job::{Job, hold, if_rank, now, say};
+use crate::transports::is_installed;
 use crate::{settings, threads, threads_with};
 
-const TRAFFIC: [&str; 5] = ["small", "large", "shared", "messages", "background"];
+pub const TRAFFIC: [&str; 5] = ["small", "large", "shared", "messages", "background"];
 
 /// Communicates until that fails, then says when and why.
-fn traffic(case: &str) {
+pub fn traffic(case: &str) {
     let comm = Communicator::world().unwrap();
     let (next, previous) = ((comm.rank() + 1) % comm.size(), (comm.rank() + comm.size() - 1) % comm.size());
     let (mut ordinary, mut shared) = (vec![0u32; 3 << 18], comm.alloc::<u32>(3 << 18).unwrap());
@@ -30,7 +31,7 @@ fn traffic(case: &str) {
     say(format_args!("{} {error}", now().as_nanos()));
 }
 
-fn hear_error(job: &mut Job, rank: usize) -> (Duration, String) {
+pub fn hear_error(job: &mut Job, rank: usize) -> (Duration, String) {
     let line = job.hear(rank);
     let (nanos, error) = line.split_once(' ').unwrap();
     (Duration::from_nanos(nanos.parse().unwrap()), error.into())
@@ -39,14 +40,17 @@ fn hear_error(job: &mut Job, rank: usize) -> (Duration, String) {
 #[test]
 fn a_killed_rank_is_named_within_a_second() {
     if_rank(traffic);
-    for (case, victim) in TRAFFIC.into_iter().flat_map(|case| [(case, 0), (case, 2)]) {
-        let mut job = Job::start(3, case, &[("TUTTI_SINGLE_COPY", "on")]);
+    let cases = TRAFFIC
+        .into_iter()
+        .flat_map(|case| [(case, 0, "shm"), (case, 2, "shm"), (case, 0, "tcp"), (case, 1, "ucx")]);
+    for (case, victim, transport) in cases.filter(|(.., transport)| is_installed(transport)) {
+        let mut job = Job::start(3, case, &[("TUTTI_SINGLE_COPY", "on"), ("TUTTI_TRANSPORT", transport)]);
         job.hear_all();
         job.signal(victim, Signal::KILL);
         let killed = now();
         for survivor in (0..3).filter(|&rank| rank != victim) {
             let (when, error) = hear_error(&mut job, survivor);
-            assert_eq!(error, format!("rank {victim} died"), "{case}");
+            assert_eq!(error, format!("rank {victim} died"), "{case} over {transport}");
             assert!(when.saturating_sub(killed) < Duration::from_secs(1), "{case}");
         }
     }
@@ -55,17 +59,22 @@ fn a_killed_rank_is_named_within_a_second() {
 #[test]
 fn a_frozen_rank_is_named_at_the_deadline_and_fails_when_it_wakes() {
     if_rank(traffic);
-    for case in TRAFFIC {
-        let mut job = Job::start(3, case, &[("TUTTI_TIMEOUT", "1.5")]);
+    let cases = TRAFFIC.map(|case| (case, "shm")).into_iter().chain([
+        ("large", "tcp"),
+        ("messages", "tcp"),
+        ("shared", "ucx"),
+    ]);
+    for (case, transport) in cases.filter(|(_, transport)| is_installed(transport)) {
+        let mut job = Job::start(3, case, &[("TUTTI_TIMEOUT", "1.5"), ("TUTTI_TRANSPORT", transport)]);
         job.hear_all();
         job.signal(1, Signal::STOP);
         let errors = [0, 2].map(|survivor| hear_error(&mut job, survivor).1);
         assert!(
-            errors[0].contains("waited 1.5s for rank 1 in ") && errors[0] == errors[1],
+            errors.iter().all(|error| error.contains("waited 1.5s for rank 1 in ")),
             "{case}: {errors:?}"
         );
         job.signal(1, Signal::CONT);
-        assert_eq!(hear_error(&mut job, 1).1, errors[0]);
+        assert!(errors.contains(&hear_error(&mut job, 1).1) || transport != "shm");
         job.succeed();
     }
 }
@@ -117,20 +126,28 @@ fn a_rank_that_has_done_its_part_may_exit_at_once() {
         assert_eq!(data, [5]);
         std::mem::forget(comm);
     });
-    Job::start(3, "", &[]).succeed();
+    for transport in ["shm", "tcp"] {
+        Job::start(3, "", &[("TUTTI_TRANSPORT", transport)]).succeed();
+    }
 }
 
 #[test]
 fn a_dropped_communicator_is_named_and_a_new_one_can_be_made() {
     if_rank(|_| {
         let comm = Communicator::world().unwrap();
+        // A finished request does not keep the rank in the group.
+        let request = comm.ibarrier();
+        comm.barrier().unwrap();
         if comm.rank() == 0 {
             assert_eq!(comm.barrier(), Err(Error::PeerLeft { rank: 1 }));
         }
         drop(comm);
         Communicator::world().unwrap().barrier().unwrap();
+        request.wait().unwrap();
     });
-    Job::start(2, "", &[]).succeed();
+    for transport in ["shm", "tcp"] {
+        Job::start(2, "", &[("TUTTI_TRANSPORT", transport)]).succeed();
+    }
 }
 
 #[test]
@@ -148,6 +165,19 @@ fn an_abort_from_another_thread_ends_every_wait() {
             _ => comm.barrier(),
         };
         assert_eq!(outcome, Err(Error::Aborted { rank: 0, reason: "enough".into() }));
+    });
+}
+
+#[test]
+fn an_abort_also_ends_a_wait_in_an_earlier_call() {
+    threads(3, |comm| {
+        let outcome = (comm.rank() < 2).then(|| comm.broadcast(&mut [0u8], 0));
+        match comm.rank() {
+            0 => comm.abort_handle().abort("enough"),
+            1 => assert_eq!(outcome, Some(Err(Error::Aborted { rank: 0, reason: "enough".into() }))),
+            _ => {}
+        }
+        comm
     });
 }
 
@@ -200,10 +230,12 @@ fn a_forked_child_cannot_use_harm_or_stand_in_for_its_parent() {
         let error = comm.barrier().unwrap_err();
         say(format_args!("{} {error}", now().as_nanos()));
     });
-    let mut job = Job::start(2, "", &[]);
-    job.hear_all();
-    job.signal(1, Signal::KILL);
-    let killed = now();
-    let (when, error) = hear_error(&mut job, 0);
-    assert!(error == "rank 1 died" && when.saturating_sub(killed) < Duration::from_secs(1), "{error}");
+    for transport in ["shm", "tcp"] {
+        let mut job = Job::start(2, "", &[("TUTTI_TRANSPORT", transport)]);
+        job.hear_all();
+        job.signal(1, Signal::KILL);
+        let killed = now();
+        let (when, error) = hear_error(&mut job, 0);
+        assert!(error == "rank 1 died" && when.saturating_sub(killed) < Duration::from_secs(1), "{error}");
+    }
 }

@@ -22,7 +22,7 @@ pub fn own_rank() -> usize {
 
 /// Sends a line to the test.
 pub fn say(line: impl std::fmt::Display) {
-    println!("\n> {line}");
+    _ = std::io::stdout().write_all(format!("\n> {line}\n").as_bytes());
 }
 
 /// Waits for [`Job::release`].
@@ -69,7 +69,15 @@ impl Job {
     }
 
     pub fn add_with(&mut self, variables: &[(&str, &str)]) {
-        let mut command = Command::new(std::env::current_exe().unwrap());
+        self.add_under(&[], variables);
+    }
+
+    /// Starts the test's binary by way of another command, such as a launcher.
+    pub fn add_under(&mut self, launcher: &[&str], variables: &[(&str, &str)]) {
+        let mut command = Command::new("env");
+        command.args(launcher).arg(std::env::current_exe().unwrap());
+        // UCX would otherwise use this machine's real interfaces.
+        command.envs([("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "lo"), ("UCX_LOG_LEVEL", "fatal")]);
         command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
         command.env("TEST_CASE", &self.case).env("TUTTI_TIMEOUT", "60").envs(variables.iter().copied());
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -101,9 +109,17 @@ impl Job {
         rustix::process::kill_process(Pid::from_child(&self.ranks[index].0), signal).unwrap();
     }
 
-    pub fn succeed(mut self) {
+    pub fn succeed(self) {
+        self.finish(true);
+    }
+
+    pub fn finish(mut self, must_succeed: bool) {
         for (index, (child, _)) in self.ranks.iter_mut().enumerate() {
-            assert!(child.wait().unwrap().success(), "process {index} failed in case {:?}", self.case);
+            assert!(
+                child.wait().unwrap().success() || !must_succeed,
+                "process {index} failed in case {:?}",
+                self.case
+            );
         }
     }
 }

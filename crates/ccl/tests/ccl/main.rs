@@ -2,12 +2,15 @@
 
 mod allocations;
 mod failures;
+mod hosts;
 mod job;
 mod messages;
 mod mismatches;
 mod neighbours;
 mod nonblocking;
 mod numerics;
+#[path = "../../../../tests/support/peers.rs"]
+mod peers;
 #[path = "../../../../tests/support/random_schedule.rs"]
 mod random_schedule;
 mod reference;
@@ -15,6 +18,7 @@ mod results;
 #[path = "../../../../tests/support/skip.rs"]
 mod skip;
 mod start;
+mod transports;
 
 use std::time::Duration;
 

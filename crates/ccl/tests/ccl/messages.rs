@@ -3,14 +3,13 @@
 use fastrand::Rng;
 use tutti_ccl::{Communicator, Error, SingleCopy};
 
-use crate::job::processes;
 use crate::{settings, threads, threads_with};
 
 fn payload(rank: usize, len: usize) -> Vec<u32> {
     (0..len as u32).map(|at| at.wrapping_mul(2_654_435_761) ^ rank as u32).collect()
 }
 
-fn all_patterns(comm: Communicator) {
+pub fn all_patterns(comm: Communicator) {
     let (me, n) = (comm.rank(), comm.size());
     let (next, previous) = ((me + 1) % n, (me + n - 1) % n);
     for len in [0, 1, 26, 27, 4095, 4096, 70_001, 3_000_001] {
@@ -61,11 +60,6 @@ fn no_pattern_deadlocks_between_threads() {
         threads(ranks, all_patterns);
         threads_with(ranks, &settings().with_single_copy(SingleCopy::Never), all_patterns);
     }
-}
-
-#[test]
-fn no_pattern_deadlocks_between_processes() {
-    processes(&[2, 5], &[("TUTTI_SINGLE_COPY", "on")], all_patterns);
 }
 
 #[test]

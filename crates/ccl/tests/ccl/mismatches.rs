@@ -2,7 +2,6 @@
 
 use tutti_ccl::{Algorithm, Communicator, Error, Kind, Op, Result, bf16, f16};
 
-use crate::job::processes;
 use crate::threads;
 
 /// Makes the last rank differ in the second call of a new group. Every rank must fail in that call.
@@ -16,7 +15,7 @@ fn expect(parent: &Communicator, usual: &str, odd: &str, call: impl Fn(&Communic
     assert_eq!(comm.barrier(), Err(error), "a failed communicator refuses further work");
 }
 
-fn all_mismatches(comm: Communicator) {
+pub fn all_mismatches(comm: Communicator) {
     let sum = |count: usize| format!("allreduce({count} x f32, sum)");
     // Neighbouring counts on both sides of every threshold, and counts that take different paths.
     let edges = (0..=18)
@@ -45,6 +44,10 @@ fn all_mismatches(comm: Communicator) {
     expect(&comm, "reduce(4 x u8, sum, root 1)", "reduce(4 x u8, sum, root 0)", |comm, differs| {
         comm.reduce(&mut [1u8; 4], Op::Sum, usize::from(!differs))
     });
+    // Nobody sends, because each takes another for the root.
+    expect(&comm, "broadcast(4 x u8, root 1)", "broadcast(4 x u8, root 0)", |comm, differs| {
+        comm.broadcast(&mut [1u8; 4], usize::from(!differs)).and_then(|()| comm.barrier())
+    });
     expect(&comm, &sum(6), "allgather(1 x f32 per rank)", |comm, differs| match differs {
         true => comm.allgather(&mut vec![1f32; comm.size()]),
         false => comm.allreduce(&mut [1f32; 6], Op::Sum),
@@ -67,12 +70,7 @@ fn all_mismatches(comm: Communicator) {
 }
 
 #[test]
-fn every_process_gets_an_error_that_names_both_calls() {
-    processes(&[2, 3], &[("TUTTI_SINGLE_COPY", "on")], all_mismatches);
-}
-
-#[test]
-fn every_thread_does_too() {
+fn every_thread_gets_an_error_that_names_both_calls() {
     threads(5, all_mismatches);
 }
 
@@ -113,7 +111,7 @@ fn a_wrong_argument_on_one_rank_fails_all_with_its_cause() {
         (|comm| comm.reduce_into(&[1], &mut [1], Op::Sum, usize::MAX), "is out of range"),
         (|comm| comm.alltoall(&mut [1; 3]), "cannot cut 3 elements into 2 equal blocks"),
         (|comm| comm.allgatherv(&mut [1; 3], &[3]), "needs a count for each of the 2 ranks, not 1"),
-        (|comm| comm.allgatherv(&mut [1; 3], &[usize::MAX, 4]), "needs a buffer of"),
+        (|comm| comm.gatherv_into(&[1], &mut [], &[usize::MAX, 1], 0), "more elements than any memory holds"),
         (|comm| comm.send(&[1], 5, 0), "rank 5 is out of range"),
     ];
     for (call, cause) in calls {

@@ -11,6 +11,11 @@ use tutti_ccl::{Communicator, Op};
 use crate::job::{Job, hold, if_rank, own_rank, processes, say};
 use crate::skip::skip;
 
+fn on_one_host_and_several(ranks: usize, rank: impl FnOnce(Communicator)) {
+    processes(&[ranks], &[], rank);
+    Job::start(ranks, "", &[("TUTTI_TRANSPORT", "tcp")]).succeed();
+}
+
 fn kibibytes(field: &str) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     status
@@ -23,7 +28,7 @@ fn kibibytes(field: &str) -> usize {
         .unwrap()
 }
 
-fn open_files(pid: impl std::fmt::Display) -> Vec<String> {
+pub fn open_files(pid: impl std::fmt::Display) -> Vec<String> {
     let entries = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
     entries
         .filter_map(|entry| Some(std::fs::read_link(entry.ok()?.path()).ok()?.to_str()?.to_owned()))
@@ -32,7 +37,7 @@ fn open_files(pid: impl std::fmt::Display) -> Vec<String> {
 
 #[test]
 fn a_waiting_rank_sleeps() {
-    processes(&[2], &[], |comm| {
+    on_one_host_and_several(2, |comm| {
         let used = || {
             Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime)).unwrap()
         };
@@ -53,7 +58,7 @@ fn a_waiting_rank_sleeps() {
 
 #[test]
 fn a_rank_needs_at_most_16_mib_beyond_its_buffers() {
-    processes(&[8], &[], |comm| {
+    on_one_host_and_several(8, |comm| {
         let (input, mut output) = (vec![1f32; 8 << 20], vec![1f32; 8 << 20]);
         let (next, previous) = ((comm.rank() + 1) % 8, (comm.rank() + 7) % 8);
         let before = kibibytes("VmRSS:") - kibibytes("RssFile:");

@@ -2,27 +2,23 @@
 
 use std::time::{Duration, Instant};
 
-use tutti_ccl::{Error, Op};
+use tutti_ccl::{Communicator, Error, Op};
 
-use crate::job::processes;
 use crate::threads;
 
-#[test]
-fn work_finishes_while_the_caller_does_nothing() {
-    processes(&[3], &[("TUTTI_SINGLE_COPY", "off")], |comm| {
-        let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
-        let sum = comm.iallreduce(vec![1u32; 1 << 21], Op::Sum);
-        let receive = comm.irecv(vec![0u8; 1 << 23], previous, 0);
-        let send = comm.isend(vec![5u8; 1 << 23], next, 0);
-        // `is_done` only looks.
-        let began = Instant::now();
-        while !(sum.is_done() && receive.is_done() && send.is_done()) {
-            assert!(began.elapsed() < Duration::from_secs(60));
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        assert!(sum.wait().unwrap().iter().all(|&element| element == 3));
-        assert!(receive.wait().unwrap().0.iter().all(|&element| element == 5));
-    });
+pub fn work_finishes_while_the_caller_does_nothing(comm: Communicator) {
+    let n = comm.size();
+    let sum = comm.iallreduce(vec![1u32; 1 << 21], Op::Sum);
+    let receive = comm.irecv(vec![0u8; 1 << 25], (comm.rank() + n - 1) % n, 0);
+    let send = comm.isend(vec![5u8; 1 << 25], (comm.rank() + 1) % n, 0);
+    // `is_done` only looks.
+    let began = Instant::now();
+    while !(sum.is_done() && receive.is_done() && send.is_done()) {
+        assert!(began.elapsed() < Duration::from_secs(60));
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    assert!(sum.wait().unwrap().iter().all(|&element| element == n as u32));
+    assert!(receive.wait().unwrap().0.iter().all(|&element| element == 5));
 }
 
 #[test]

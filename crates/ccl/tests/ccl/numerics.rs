@@ -10,7 +10,7 @@ use crate::threads;
 
 #[test]
 fn sums_have_the_same_bits_at_any_size_and_offset_in_any_memory_whoever_is_late() {
-    processes(&[3, 8], &[], |comm| {
+    processes(&[3, 4, 8], &[], |comm| {
         let vector = |rank| {
             let mut rng = Rng::with_seed(rank as u64);
             [(); 13].map(|()| (rng.f32() - 0.5) * 10f32.powi(rng.i32(-3..4)))
@@ -22,7 +22,10 @@ fn sums_have_the_same_bits_at_any_size_and_offset_in_any_memory_whoever_is_late(
         let terms = |at: usize| (0..comm.size()).map(|rank| vector(rank)[at]).collect::<Vec<_>>();
         let expected: Vec<_> = (0..13).map(|at| tree(&terms(at)).to_bits()).collect();
         let mut delays = Rng::with_seed(comm.rank() as u64 + 99);
-        for copies in [1, 5, 100, 3000, 200_000] {
+        for copies in [1, 5, 100, 3000, 400_000] {
+            let mut at_root = vector(comm.rank()).repeat(copies);
+            comm.reduce(&mut at_root, Op::Sum, 1).unwrap();
+            assert!(comm.rank() != 1 || bytemuck::cast_slice::<f32, u32>(&at_root[..13]) == expected);
             let mut ordinary = vector(comm.rank()).repeat(copies);
             let mut shared = comm.alloc(ordinary.len()).unwrap();
             shared.copy_from_slice(&ordinary);

@@ -141,11 +141,15 @@ fn check<T: Number>(comm: &Communicator, case: &Case, rng: &mut Rng) {
         Kind::Sendrecv => inputs[(me + n - 1) % n].clone(),
     };
 
-    // One guard element on each side also misaligns the buffers.
+    // Guards surround the data, and misalign it. Without them, peers may write to a shared buffer.
+    let pad = usize::from(!case.shared || rng.clone().bool());
     let guard = T::quotient(99, 1);
     let buffer = |len: usize| {
-        let mut buffer: Box<dyn DerefMut<Target = [T]>> =
-            if case.shared { Box::new(comm.alloc(len + 2).unwrap()) } else { Box::new(vec![guard; len + 2]) };
+        let mut buffer: Box<dyn DerefMut<Target = [T]>> = if case.shared {
+            Box::new(comm.alloc(len + 2 * pad).unwrap())
+        } else {
+            Box::new(vec![guard; len + 2 * pad])
+        };
         buffer.fill(guard);
         buffer
     };
@@ -155,8 +159,8 @@ fn check<T: Number>(comm: &Communicator, case: &Case, rng: &mut Rng) {
     let found = if case.in_place {
         let start =
             if matches!(kind, Kind::Allgather | Kind::Gather) && len > mine.len() { own.start } else { 0 };
-        output[1 + start..][..mine.len()].copy_from_slice(mine);
-        let result = call_in_place(comm, case, &mut output[1..=len]).unwrap().to_vec();
+        output[pad + start..][..mine.len()].copy_from_slice(mine);
+        let result = call_in_place(comm, case, &mut output[pad..pad + len]).unwrap().to_vec();
         if expected.is_empty() && matches!(kind, Kind::Reduce | Kind::Gather) {
             assert_eq!(&result, mine, "the input changed in {case:?}");
             Vec::new()
@@ -165,10 +169,10 @@ fn check<T: Number>(comm: &Communicator, case: &Case, rng: &mut Rng) {
         }
     } else {
         let mut input = buffer(mine.len());
-        input[1..=mine.len()].copy_from_slice(mine);
-        call_into(comm, case, &input[1..=mine.len()], &mut output[1..=len]).unwrap();
-        assert_eq!(&input[1..=mine.len()], mine, "the input changed in {case:?}");
-        output[1..=len].to_vec()
+        input[pad..pad + mine.len()].copy_from_slice(mine);
+        call_into(comm, case, &input[pad..pad + mine.len()], &mut output[pad..pad + len]).unwrap();
+        assert_eq!(&input[pad..pad + mine.len()], mine, "the input changed in {case:?}");
+        output[pad..pad + len].to_vec()
     };
     let wrong = found.iter().zip(&expected).position(|(found, right)| found != right);
     let route = comm.last_route().unwrap();
@@ -178,7 +182,7 @@ fn check<T: Number>(comm: &Communicator, case: &Case, rng: &mut Rng) {
         "rank {me} of {n}, {}, {route}, {case:?}",
         T::DTYPE
     );
-    assert_eq!((output[0], output[len + 1]), (guard, guard), "{case:?}");
+    assert!(output[..pad].iter().chain(&output[pad + len..]).all(|&element| element == guard), "{case:?}");
 }
 
 fn call_in_place<'a, T: Element>(comm: &Communicator, case: &Case, data: &'a mut [T]) -> Result<&'a mut [T]> {

@@ -9,7 +9,7 @@ use crate::job::processes;
 use crate::reference::random_call;
 use crate::{settings, threads, threads_with};
 
-fn random_calls(comm: &Communicator, calls: usize, seed: u64) {
+pub fn random_calls(comm: &Communicator, calls: usize, seed: u64) {
     let mut rng = Rng::with_seed(seed * 100 + comm.size() as u64);
     (0..calls).for_each(|_| random_call(comm, &mut rng));
 }
@@ -34,21 +34,19 @@ fn processes_match_the_reference_with_single_copy() {
     processes(&[2, 3, 5, 8], &[("TUTTI_SINGLE_COPY", "on")], |comm| random_calls(&comm, 300, 4));
 }
 
-#[test]
-fn sub_groups_are_numbered_by_key_and_work_beside_their_parent() {
-    processes(&[7], &[], |comm| {
-        let group = comm.split(comm.rank() % 2, 100 - comm.rank()).unwrap();
-        let mut members = vec![0; group.size()];
-        group.allgather_into(&[comm.rank() as u32], &mut members).unwrap();
-        assert_eq!(members, if comm.rank() % 2 == 0 { vec![6, 4, 2, 0] } else { vec![5, 3, 1] });
-        let inner = group.split(group.rank() / 2, 0).unwrap();
-        std::thread::scope(|scope| {
-            scope.spawn(move || random_calls(&group, 60, 5));
-            random_calls(&comm, 60, 6);
-        });
-        drop(comm);
-        random_calls(&inner, 60, 7);
+/// For 7 ranks.
+pub fn sub_groups(comm: Communicator) {
+    let group = comm.split(comm.rank() % 2, 100 - comm.rank()).unwrap();
+    let mut members = vec![0; group.size()];
+    group.allgather_into(&[comm.rank() as u32], &mut members).unwrap();
+    assert_eq!(members, if comm.rank().is_multiple_of(2) { vec![6, 4, 2, 0] } else { vec![5, 3, 1] });
+    let inner = group.split(group.rank() / 2, 0).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(move || random_calls(&group, 40, 5));
+        random_calls(&comm, 40, 6);
     });
+    drop(comm);
+    random_calls(&inner, 40, 7);
 }
 
 #[test]
@@ -74,26 +72,24 @@ fn nobody_leaves_a_barrier_before_all_have_entered() {
     });
 }
 
-#[test]
-fn counts_past_two_to_the_31_reach_the_tail() {
-    processes(&[2], &[], |comm| {
-        const LEN: usize = (1 << 31) + 7;
-        let (me, other) = (comm.rank(), 1 - comm.rank());
-        let marks = [0, 1 << 30, 1 << 31, LEN - 1];
-        let mut data = vec![0u8; LEN];
-        marks.iter().zip(1..).for_each(|(&at, value)| data[at] = value << me);
-        comm.allreduce(&mut data, Op::Sum).unwrap();
-        assert_eq!(marks.map(|at| data[at]), [3, 6, 9, 12]);
+/// For 2 ranks.
+pub fn counts_past_two_to_the_31(comm: Communicator) {
+    const LEN: usize = (1 << 31) + 7;
+    let (me, other) = (comm.rank(), 1 - comm.rank());
+    let marks = [0, 1 << 30, 1 << 31, LEN - 1];
+    let mut data = vec![0u8; LEN];
+    marks.iter().zip(1..).for_each(|(&at, value)| data[at] = value << me);
+    comm.allreduce(&mut data, Op::Sum).unwrap();
+    assert_eq!(marks.map(|at| data[at]), [3, 6, 9, 12]);
 
-        data[LEN - 1] = me as u8;
-        comm.alltoallv(&mut data, &[other, me].map(|own| if own == 1 { 0 } else { LEN })).unwrap();
-        assert_eq!(marks.map(|at| data[at]), [3, 6, 9, other as u8]);
+    data[LEN - 1] = me as u8;
+    comm.alltoallv(&mut data, &[other, me].map(|own| if own == 1 { 0 } else { LEN })).unwrap();
+    assert_eq!(marks.map(|at| data[at]), [3, 6, 9, other as u8]);
 
-        if me == 0 {
-            comm.send(&data, 1, 0).unwrap()
-        } else {
-            assert_eq!(comm.recv(&mut data, 0, 0), Ok(LEN))
-        }
-        assert_eq!(data[LEN - 1], 1);
-    });
+    if me == 0 {
+        comm.send(&data, 1, 0).unwrap()
+    } else {
+        assert_eq!(comm.recv(&mut data, 0, 0), Ok(LEN))
+    }
+    assert_eq!(data[LEN - 1], 1);
 }

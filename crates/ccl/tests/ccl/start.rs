@@ -8,7 +8,7 @@ use crate::job::{Job, if_rank, say};
 use crate::settings;
 
 /// Says the sum of the job's `TEST_VALUE`s, or why there is no job.
-fn add_values(_: &str) {
+pub fn add_values(_: &str) {
     let mut value: [u32; 1] = [std::env::var("TEST_VALUE").map_or(1, |text| text.parse().unwrap())];
     match Communicator::world().and_then(|comm| comm.allreduce(&mut value, Op::Sum)) {
         Ok(()) => say(value[0]),
@@ -51,7 +51,8 @@ fn a_lone_process_is_a_job_only_if_nothing_says_otherwise() {
         ("TUTTI_RANK=2 TUTTI_WORLD_SIZE=2 TUTTI_JOB=x", "rank 2 is out of range"),
         ("PMIX_RANK=3", "this launcher is not known"),
         ("TUTTI_TIMEOUT=soon", "TUTTI_TIMEOUT must be a positive number of seconds"),
-        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2", "several hosts"),
+        ("RANK=0 WORLD_SIZE=4", "MASTER_PORT is not set"),
+        ("TUTTI_RANK=0 TUTTI_WORLD_SIZE=2 TUTTI_ADDR=node1", "must be host:port"),
     ] {
         let mut job = Job::new("");
         add_process(&mut job, variables);

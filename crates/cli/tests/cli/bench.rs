@@ -6,6 +6,7 @@ fn every_collective_runs_checked_in_every_mode() {
         "",
         "--memory shared",
         "--threads",
+        "--transport tcp",
         "--fresh",
         "--dtype BF16 --op avg",
         "--dtype i8 --op prod",
@@ -75,6 +76,7 @@ fn a_bad_request_gets_one_message_and_status_2() {
         ("bench allreduce -n 2 --algo rign", "unknown algorithm"),
         ("bench allreduce -n 2 --algo missing.json", "missing.json: No such file"),
         ("bench allgather -n 2 --threads --memory cuda", "--memory cuda runs allreduce"),
+        (&format!("run -n 2 -- {} bench allreduce -n 2", crate::TUTTI), "leave out -n"),
         ("bench allreduce --backend mpi", "needs ranks that mpirun started"),
         (&format!("run -n 3 -- {} bench allreduce --op xor", crate::TUTTI), "f32 is not an integer"),
     ] {

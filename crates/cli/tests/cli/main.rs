@@ -1,9 +1,13 @@
 //! Runs the `tutti` binary as a user would.
 
 mod bench;
+mod clusters;
 mod mpi;
+#[path = "../../../../tests/support/peers.rs"]
+mod peers;
 mod run;
 mod schedules;
+mod simulate;
 #[path = "../../../../tests/support/skip.rs"]
 mod skip;
 

@@ -3,27 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::skip::skip;
-use crate::{Outcome, TUTTI};
+use crate::{Outcome, TUTTI, peers};
 
 fn installed(package: &str) -> Option<PathBuf> {
-    let prefix = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.peers").join(package).canonicalize();
-    prefix.inspect_err(|_| skip("mpi", format_args!("{package} is not installed in .peers"))).ok()
+    peers::installed("mpi", package)
 }
 
-/// A command in the environment of an MPI's user, who may be root and have few cores.
 fn with_mpi(prefix: &Path, program: &str, arguments: &str) -> Command {
     let mut command = Command::new(program);
-    command
-        .args(arguments.split_whitespace())
-        .env("PATH", format!("{}/bin:{}", prefix.display(), std::env::var("PATH").unwrap()));
-    command.env("I_MPI_ROOT", prefix).env("I_MPI_FABRICS", "shm").env("UCX_TLS", "self,sm");
-    command.envs([
-        ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
-        ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
-        ("OMPI_MCA_pml", "ob1"),
-    ]);
-    command.envs([("OMPI_MCA_btl", "self,sm"), ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")]);
+    command.args(arguments.split_whitespace()).envs(peers::mpi_environment(prefix));
     command
 }
 

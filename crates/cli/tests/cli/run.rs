@@ -52,6 +52,21 @@ fn an_interrupt_reaches_every_rank() {
 }
 
 #[test]
+fn a_job_under_nohup_survives_a_hangup() {
+    let script = "kill -HUP $PPID $$; sleep 0.2; echo alive";
+    let outcome =
+        Outcome::of(Command::new("nohup").args([TUTTI, "run", "-n", "1", "--", "sh", "-c", script]));
+    assert_eq!(outcome.exits(0).stdout, "alive\n");
+}
+
+#[test]
+fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
+    let outcome =
+        Outcome::of(Command::new("sh").args(["-c", r#"ulimit -f 10000; exec "$0" bench barrier"#, TUTTI]));
+    assert!(outcome.exits(1).stderr.contains("raise `ulimit -f`"));
+}
+
+#[test]
 fn ranks_do_not_outlive_a_killed_launcher() {
     let (mut job, mut output) = started(2, "echo up; exec sleep 1000");
     job.kill().unwrap();
