@@ -84,15 +84,21 @@ def table(runs: list[tuple[str, list[dict[str, Any]]]]) -> str:
     pairs = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for peer, results in runs:
         for ours, theirs in zip(results[::2], results[1::2], strict=True):
-            pairs[ours["collective"]][ours["bytes"]][peer].append((theirs["time_us"] / ours["time_us"], ours["time_us"]))
+            pairs[ours["collective"]][ours["bytes"]][peer].append(
+                (theirs["time_us"] / ours["time_us"], ours["time_us"])
+            )
 
     sizes = max(pairs.values(), key=len)
     lines = ["| | " + " | ".join(map(size_name, sizes)) + " | mean |", "|---" * (len(sizes) + 2) + "|"]
     for collective, by_size in pairs.items():
-        closest = [min((statistics.median_low(times), peer) for peer, times in peers.items()) for peers in by_size.values()]
+        closest = [
+            min((statistics.median_low(times), peer) for peer, times in peers.items()) for peers in by_size.values()
+        ]
         cells = [f"{ratio:.2f}x ({ours:.{2 if ours < 100 else 0}f} us, {peer})" for (ratio, ours), peer in closest]
         mean = statistics.geometric_mean(ratio for (ratio, _), _ in closest)
-        lines.append(f"| {collective} | " + " | ".join(cells + [""] * (len(sizes) - len(cells))) + f" | **{mean:.2f}x** |")
+        lines.append(
+            f"| {collective} | " + " | ".join(cells + [""] * (len(sizes) - len(cells))) + f" | **{mean:.2f}x** |"
+        )
     return "\n".join(lines)
 
 
@@ -121,7 +127,9 @@ def main() -> None:
     for mode in options.modes.split(","):
         flags = ["--memory", mode.removesuffix("-fresh")] + ["--fresh"] * mode.endswith("-fresh")
         runs = [(peer.name, bench(peer, prefix, options, flags)) for peer, prefix in peers * options.repeat]
-        print(f"\n{options.ranks} ranks, {options.dtype}, {' '.join(flags)}: MPI's time / Tutti's (Tutti's time, that MPI)\n")
+        print(
+            f"\n{options.ranks} ranks, {options.dtype}, {' '.join(flags)}: MPI's time / Tutti's (Tutti's time, that MPI)\n"
+        )
         print(table(runs), flush=True)
 
 

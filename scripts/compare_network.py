@@ -37,9 +37,27 @@ def beside_open_mpi(options: argparse.Namespace) -> Results:
     settings = {"plm_ssh_agent": f"{TESTNET} shell", "plm_ssh_no_tree_spawn": "1"}
     command = [TESTNET, "exec", "0", "env", f"PATH={prefix}/bin:{os.environ['PATH']}", "mpirun", "--allow-run-as-root"]
     command += [word for name, value in settings.items() for word in ["--prtemca", name, value]]
-    command += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm,tcp", "--mca", "mpi_yield_when_idle", "0" if pin else "1"]
+    command += [
+        "--mca",
+        "pml",
+        "ob1",
+        "--mca",
+        "btl",
+        "self,sm,tcp",
+        "--mca",
+        "mpi_yield_when_idle",
+        "0" if pin else "1",
+    ]
     command += ["--bind-to", "none", "--host", hosts, "sh", "-c", f'exec {pin} "$@"', "-", str(options.tutti), "bench"]
-    command += [options.collectives, "--sizes", options.sizes, "--backend", "tutti,mpi", "--transport", options.transport]
+    command += [
+        options.collectives,
+        "--sizes",
+        options.sizes,
+        "--backend",
+        "tutti,mpi",
+        "--transport",
+        options.transport,
+    ]
     return results_of(command + ["--format", "json"] + ["--iters", str(options.iters)] * bool(options.iters))
 
 
@@ -47,7 +65,13 @@ def gloo(options: argparse.Namespace, sizes: list[int]) -> Results:
     def start(rank: int) -> subprocess.Popen[bytes]:
         variables = f"RANK={rank} WORLD_SIZE={ranks} MASTER_ADDR=10.88.0.1 MASTER_PORT=29500 GLOO_SOCKET_IFNAME=eth0"
         command = [TESTNET, "exec", str(rank // options.ranks_per_host), "env", *variables.split()]
-        command += ["TORCH_CPP_LOG_LEVEL=ERROR", str(options.python), "-W", "ignore", str(ROOT / "scripts/gloo_bench.py")]
+        command += [
+            "TORCH_CPP_LOG_LEVEL=ERROR",
+            str(options.python),
+            "-W",
+            "ignore",
+            str(ROOT / "scripts/gloo_bench.py"),
+        ]
         arguments = [options.collectives, ",".join(map(str, sizes)), str(options.iters)]
         return subprocess.Popen(command + arguments, stdout=subprocess.PIPE)
 
@@ -65,7 +89,15 @@ def least_bytes(collective: str, hosts: int, ranks_per_host: int, size: int) -> 
 
 def against_bound(options: argparse.Namespace, row: dict[str, Any]) -> list[str]:
     bound = least_bytes(row["collective"], options.hosts, options.ranks_per_host, row["bytes"]) * 8 / options.mbit
-    command = [str(options.tutti), "simulate", row["collective"], "--topology", f"hub:{options.hosts}", "--format", "json"]
+    command = [
+        str(options.tutti),
+        "simulate",
+        row["collective"],
+        "--topology",
+        f"hub:{options.hosts}",
+        "--format",
+        "json",
+    ]
     command += ["--ranks-per-host", str(options.ranks_per_host), "--bandwidth", f"{options.mbit}mbit"]
     simulated = results_of([*command, "--latency", "50us", "--size", str(row["bytes"])])[0]["time_us"]
     return [f"{bound / row['time_us']:.1%}", f"{simulated / row['time_us'] - 1:+.1%}"]
@@ -108,7 +140,9 @@ def main() -> None:
 
     os.environ["TESTNET"] = f"compare{os.getpid()}"
     try:
-        subprocess.run([TESTNET, "create", str(options.hosts), f"{options.mbit}mbit" if options.mbit else ""], check=True)
+        subprocess.run(
+            [TESTNET, "create", str(options.hosts), f"{options.mbit}mbit" if options.mbit else ""], check=True
+        )
         report(options)
     except subprocess.CalledProcessError as error:
         sys.exit(f"compare_network: {' '.join(error.cmd)} failed with status {error.returncode}")

@@ -190,7 +190,7 @@ impl Mailbox {
         let Some(waited) = self.rest_or_unblock(awaited, rest)? else { return Ok(()) };
         let timeout = || Error::Timeout {
             rank: group.rank,
-            missing: vec![peer],
+            missing: vec![self.holding_up(peer)],
             waited: group.settings.timeout,
             during: during(),
         };

@@ -108,12 +108,13 @@ impl<'a> Vigil<'a> {
         }
         let probe = probe();
         let (missing, _) = team.node.runner.wait_for(async move { Ok(probe.follow().await) })?;
-        Err(Error::Timeout {
+        // Told while this rank still shows as waiting, or it would look like the end of another's chain.
+        Err(group.fail(Error::Timeout {
             rank: group.rank,
             missing: vec![missing],
             waited: group.settings.timeout,
             during: during(),
-        })
+        }))
     }
 }
 
@@ -142,7 +143,11 @@ impl Probe {
         let mut seen = std::collections::BTreeSet::from([self.rank]);
         let mut rank = self.awaited.rank;
         while seen.insert(rank) {
-            match self.standing_of(rank).await.ok().and_then(|standing| standing.awaited) {
+            let standing = self.standing_of(rank).await.unwrap_or_default();
+            if let Some((frame, error)) = standing.failure {
+                self.post.spread(News::Failed { team: self.team, frame, error });
+            }
+            match standing.awaited {
                 Some(next) => rank = next.rank,
                 None => return (rank, false),
             }

@@ -50,6 +50,8 @@ pub(crate) struct Status {
     pub visits: [Visit; 2],
     /// An encoded [`Awaited`](super::Awaited), or 0.
     pub awaits: AtomicU32,
+    /// The rank that it last rested for. Unlike `awaits`, this stays between two naps.
+    pub last_awaited: AtomicU32,
     /// Whether it has dropped its communicator.
     pub left: AtomicU32,
 }

@@ -78,6 +78,7 @@ impl Mailbox {
     pub fn rest_or_unblock<R: Default>(&self, awaited: Awaited, rest: impl FnOnce() -> R) -> Result<R> {
         let group = &self.group;
         let awaits = |rank: usize| &group.status(rank).awaits;
+        group.status(group.rank).last_awaited.store(awaited.rank as u32, Ordering::Relaxed);
         awaits(group.rank).store(awaited.encode(), Ordering::SeqCst);
         let chain = std::iter::successors(Some((group.rank, awaited)), |(_, link)| {
             Some((link.rank, Awaited::decode(awaits(link.rank).load(Ordering::SeqCst))?))
@@ -94,15 +95,28 @@ impl Mailbox {
         outcome
     }
 
+    /// Whether a rank is itself in a long wait, rather than busy or frozen.
+    fn is_napping(&self, rank: usize) -> bool {
+        let quiet_for =
+            monotonic_nanos().saturating_sub(self.group.status(rank).heartbeat.load(Ordering::Relaxed));
+        u128::from(quiet_for) <= 4 * NAP.as_nanos()
+    }
+
+    /// The rank at the end of the chain of waits that begins with `awaited`.
+    pub fn holding_up(&self, awaited: usize) -> usize {
+        let next =
+            |&rank: &usize| Some(self.group.status(rank).last_awaited.load(Ordering::Relaxed) as usize);
+        let mut chain = std::iter::successors(Some(awaited), next).take(self.group.size());
+        chain.find(|&rank| !self.is_napping(rank)).unwrap_or(awaited)
+    }
+
     /// The ranks that hold up `frame`: those that have not begun it, or else those that are stuck
     /// in it without waiting for anyone, as a frozen process is.
     fn stragglers(&self, frame: u64, awaited: usize) -> Vec<usize> {
         let group = &self.group;
         let peers = || (0..group.size()).filter(|&rank| rank != group.rank);
         let silent = |&rank: &usize| {
-            let status = group.status(rank);
-            let quiet_for = monotonic_nanos().saturating_sub(status.heartbeat.load(Ordering::Relaxed));
-            status.finished.load(Ordering::Relaxed) < frame && u128::from(quiet_for) > 4 * NAP.as_nanos()
+            group.status(rank).finished.load(Ordering::Relaxed) < frame && !self.is_napping(rank)
         };
         let absent: Vec<_> =
             peers().filter(|&rank| !group.layout.header(rank, frame).has_opened(frame)).collect();

@@ -71,7 +71,7 @@ fn a_frozen_rank_is_named_at_the_deadline_and_fails_when_it_wakes() {
         let errors = [0, 2].map(|survivor| hear_error(&mut job, survivor).1);
         assert!(
             errors.iter().all(|error| error.contains("waited 1.5s for rank 1 in ")),
-            "{case}: {errors:?}"
+            "{case} over {transport}: {errors:?}"
         );
         job.signal(1, Signal::CONT);
         assert!(errors.contains(&hear_error(&mut job, 1).1) || transport != "shm");
