@@ -127,9 +127,7 @@ def main() -> None:
     for mode in options.modes.split(","):
         flags = ["--memory", mode.removesuffix("-fresh")] + ["--fresh"] * mode.endswith("-fresh")
         runs = [(peer.name, bench(peer, prefix, options, flags)) for peer, prefix in peers * options.repeat]
-        print(
-            f"\n{options.ranks} ranks, {options.dtype}, {' '.join(flags)}: MPI's time / Tutti's (Tutti's time, that MPI)\n"
-        )
+        print(f"\n{options.ranks} ranks, {options.dtype}, {' '.join(flags)}: MPI / Tutti (Tutti's time, that MPI)\n")
         print(table(runs), flush=True)
 
 

@@ -6,6 +6,7 @@ With a rate, it also prints the share of the link's bound that Tutti reaches, an
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -103,6 +104,10 @@ def against_bound(options: argparse.Namespace, row: dict[str, Any]) -> list[str]
     return [f"{bound / row['time_us']:.1%}", f"{simulated / row['time_us'] - 1:+.1%}"]
 
 
+def times(ratio: float) -> str:
+    return "" if math.isnan(ratio) else f"{ratio:.2f}x"
+
+
 def report(options: argparse.Namespace) -> None:
     results = beside_open_mpi(options)
     pairs = list(zip(results[::2], results[1::2], strict=True))
@@ -114,13 +119,13 @@ def report(options: argparse.Namespace) -> None:
     ratios: dict[str, list[tuple[float, float]]] = {}
     for ours, theirs in pairs:
         collective, time = ours["collective"], ours["time_us"]
-        both = (theirs["time_us"] / time, gloo_times.get((collective, ours["bytes"]), float("nan")) / time)
+        both = (theirs["time_us"] / time, gloo_times.get((collective, ours["bytes"]), math.nan) / time)
         ratios.setdefault(collective, []).append(both)
-        cells = [collective, size_name(ours["bytes"]), ours["algo"], f"{time:,.1f}", *(f"{it:.2f}x" for it in both)]
+        cells = [collective, size_name(ours["bytes"]), ours["algo"], f"{time:,.1f}", *(times(it) for it in both)]
         print("| " + " | ".join(cells + (against_bound(options, ours) if options.mbit else [])) + " |")
     for collective, by_size in ratios.items():
         if len(by_size) > 1:
-            means = [f"**{statistics.geometric_mean(peer):.2f}x**" for peer in zip(*by_size, strict=True)]
+            means = [times(statistics.geometric_mean(peer)) for peer in zip(*by_size, strict=True)]
             print(f"| {collective} | mean | | | " + " | ".join(means) + " |")
 
 

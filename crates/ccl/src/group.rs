@@ -160,13 +160,15 @@ impl Group {
             return Error::Forked;
         }
         let first = self.failure.get_or_init(|| {
-            Mpi::expect_no_orderly_end();
             let mut told = error.clone().seen_from_afar(self.rank);
             if let Error::Aborted { reason, .. } = &mut told {
                 reason.truncate(reason.floor_char_boundary(1024));
             }
             let first = self.share(self.team.as_ref().and_then(Team::failure).unwrap_or(told.clone()));
             self.team.iter().for_each(|team| team.fail(self.next_frame(), &first));
+            if matches!(first, Error::PeerDied { .. } | Error::Unreachable { .. } | Error::Timeout { .. }) {
+                Mpi::expect_no_orderly_end();
+            }
             // A rank's own wrong argument is the more useful news to it.
             if first == told || matches!(error, Error::Invalid(_)) { error } else { first }
         });

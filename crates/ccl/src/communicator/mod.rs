@@ -19,7 +19,7 @@ use crate::call::{Buffers, Call, Form};
 use crate::engine::Engine;
 use crate::group::{Abilities, Group, Member};
 use crate::messages::Mailbox;
-use crate::net::Team;
+use crate::net::{Node, Team};
 use crate::select::{Route, Source};
 use crate::shm::{Extent, Layout};
 use crate::{DType, Element, Error, Placement, Result, Settings, SharedBuffer, TransportKind, start};
@@ -110,7 +110,7 @@ impl Communicator {
     /// ```
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
         let (group, team) = (self.group(), self.group().team.as_ref());
-        let inbox = team.map_or(0, |team| team.node.new_inbox());
+        let inbox = team.map_or(0, |_| Node::new_inbox());
         let wishes = self.exchange(Form::Split, [color as u64, key as u64, inbox.into()])?;
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| wishes[rank][0] == color as u64).collect();
         ranks.sort_by_key(|&rank| wishes[rank][1]);

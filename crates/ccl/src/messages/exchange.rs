@@ -196,8 +196,8 @@ impl Exchange {
                 let (transport, envelope) =
                     (self.router.to(group, peer), Envelope { bytes, words: [tag.into(), dtype as u64, 0] });
                 let (progress, next) = match operation.stage {
-                    // SAFETY: `post` vouches for the buffer.
                     Stage::Open => {
+                        // SAFETY: `post` vouches for the buffer.
                         (unsafe { transport.send(group, peer, &envelope, buffer) }?, Stage::Moving)
                     }
                     _ => (transport.flush(group, peer)?, Stage::Done(bytes)),

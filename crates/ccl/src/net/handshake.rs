@@ -1,9 +1,10 @@
 //! Every connection begins with a challenge and response in both directions, by HMAC-SHA256. Only
 //! then come notes: JSON, each after its length. Nothing is encrypted.
 
+use std::collections::VecDeque;
 use std::io::{Error, ErrorKind, Result};
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hmac::{Hmac, KeyInit, Mac};
 use serde::Serialize;
@@ -11,9 +12,13 @@ use serde::de::DeserializeOwned;
 use sha2::Sha256;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
 
 /// How long a caller may take to prove itself.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+/// With so many callers unproven, the oldest is dropped once it has had `HASTY_TIME`.
+const MAX_UNPROVEN: usize = 256;
+const HASTY_TIME: Duration = Duration::from_secs(1);
 const MAX_NOTE: usize = 64 << 20;
 
 pub(super) type Nonce = [u8; 32];
@@ -37,8 +42,14 @@ impl Key {
         Self::new(&self.0.clone().chain_update(b"key").chain_update(purpose).finalize().into_bytes())
     }
 
-    fn proof(&self, role: &[u8; 6], nonces: [&Nonce; 2]) -> Hmac<Sha256> {
-        self.0.clone().chain_update(role).chain_update(nonces[0]).chain_update(nonces[1])
+    /// The port keeps a process that listens on another from passing the proofs along.
+    fn proof(&self, role: &[u8; 6], port: u16, nonces: [&Nonce; 2]) -> Hmac<Sha256> {
+        self.0
+            .clone()
+            .chain_update(role)
+            .chain_update(port.to_be_bytes())
+            .chain_update(nonces[0])
+            .chain_update(nonces[1])
     }
 }
 
@@ -54,15 +65,15 @@ fn denied() -> Error {
 /// The caller proves itself first, so a stranger learns nothing that depends on the key.
 async fn admit(stream: &mut TcpStream, key: &Key) -> Result<()> {
     stream.set_nodelay(true)?;
-    let mine = random()?;
+    let (mine, port) = (random()?, stream.local_addr()?.port());
     stream.write_all(&mine).await?;
     let (theirs, proof) = (read_32(stream).await?, read_32(stream).await?);
-    if key.proof(b"caller", [&mine, &theirs]).verify_slice(&proof).is_err() {
+    if key.proof(b"caller", port, [&mine, &theirs]).verify_slice(&proof).is_err() {
         // Lets a caller with the wrong secret tell a refusal from a crash.
         stream.write_all(&Nonce::default()).await?;
         return Err(denied());
     }
-    stream.write_all(&key.proof(b"callee", [&mine, &theirs]).finalize().into_bytes()).await
+    stream.write_all(&key.proof(b"callee", port, [&mine, &theirs]).finalize().into_bytes()).await
 }
 
 pub(super) async fn dial(address: SocketAddr, key: &Key) -> Result<TcpStream> {
@@ -70,36 +81,46 @@ pub(super) async fn dial(address: SocketAddr, key: &Key) -> Result<TcpStream> {
     stream.set_nodelay(true)?;
     let (theirs, mine) = (read_32(&mut stream).await?, random()?);
     stream
-        .write_all(&[&mine[..], &key.proof(b"caller", [&theirs, &mine]).finalize().into_bytes()].concat())
+        .write_all(
+            &[&mine[..], &key.proof(b"caller", address.port(), [&theirs, &mine]).finalize().into_bytes()]
+                .concat(),
+        )
         .await?;
     let proof = read_32(&mut stream).await?;
-    key.proof(b"callee", [&theirs, &mine]).verify_slice(&proof).map_err(|_| denied())?;
+    key.proof(b"callee", address.port(), [&theirs, &mine]).verify_slice(&proof).map_err(|_| denied())?;
     Ok(stream)
 }
 
 /// Hands each caller that proves itself, with its first note, to `welcome`. Callers are served at
 /// the same time, so a silent or slow one holds up nobody.
-pub(super) async fn serve<T: DeserializeOwned + Send, F: Future + Send>(
+pub(super) async fn serve<T: DeserializeOwned + Send, F: Future<Output: Send> + Send + 'static>(
     listener: &TcpListener,
     key: &Key,
     welcome: impl Fn(TcpStream, T) -> F + Clone + Send + 'static,
 ) -> ! {
+    let mut unproven = VecDeque::<(Instant, JoinHandle<()>)>::new();
     loop {
-        let Ok((mut stream, _)) = listener.accept().await else {
-            // Out of descriptors, until some strays have timed out.
-            tokio::time::sleep(Duration::from_millis(50)).await;
+        unproven.retain(|(_, handshake)| !handshake.is_finished());
+        let accepted = if unproven.len() < MAX_UNPROVEN { listener.accept().await.ok() } else { None };
+        let Some((mut stream, _)) = accepted else {
+            unproven
+                .iter()
+                .take_while(|(since, _)| since.elapsed() > HASTY_TIME)
+                .for_each(|(_, handshake)| handshake.abort());
+            tokio::time::sleep(Duration::from_millis(2)).await;
             continue;
         };
         let (key, welcome) = (key.clone(), welcome.clone());
-        tokio::spawn(async move {
+        let handshake = async move {
             let opening = async {
                 admit(&mut stream, &key).await?;
                 receive(&mut stream).await
             };
             if let Ok(Ok(note)) = tokio::time::timeout(HANDSHAKE_TIME, opening).await {
-                welcome(stream, note).await;
+                tokio::spawn(welcome(stream, note));
             }
-        });
+        };
+        unproven.push_back((Instant::now(), tokio::spawn(handshake)));
     }
 }
 

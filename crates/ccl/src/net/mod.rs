@@ -16,7 +16,7 @@ pub(crate) use carrier::Carrier;
 pub(crate) use carrier::{Equipment, mpi_candidates, rdma_ports};
 pub use carrier::{TransportKind, open_mpi};
 pub(crate) use invitation::{Invitation, Venue};
-pub(crate) use node::{Node, SharedWorker};
+pub(crate) use node::{Node, SharedWorker, WORLD};
 pub(crate) use rendezvous::{interfaces, meet};
 pub(crate) use secret::key_file;
 pub(crate) use team::{Team, broken, vendor_failed};

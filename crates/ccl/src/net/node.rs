@@ -4,7 +4,7 @@
 //! failure or a death floods over those connections. Each rank passes news on in the order in which
 //! it hears it, so everybody learns of a cause before the exits that follow from it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Once, Weak, mpsc};
@@ -26,6 +26,9 @@ use super::team::Bulletin;
 use crate::fork::{Birthplace, NotInherited};
 use crate::sync::lock;
 use crate::{Error, Result};
+
+/// The id of the team of all ranks.
+pub(crate) const WORLD: u64 = 0;
 
 /// A UCX worker, until it is closed.
 pub(crate) type SharedWorker = Arc<Mutex<Option<Worker>>>;
@@ -91,7 +94,8 @@ pub(super) struct State {
     bulletins: FxHashMap<u64, Arc<Bulletin>>,
     /// The teams that this rank has left, and how many calls it had finished.
     pub departures: FxHashMap<u64, u64>,
-    pub dead: BTreeSet<usize>,
+    /// In the order in which they became known.
+    pub dead: Vec<usize>,
     pub links: BTreeMap<LinkId, Link>,
     pub workers: BTreeMap<(u64, u8), SharedWorker>,
     said_goodbye: bool,
@@ -110,7 +114,6 @@ pub(super) struct Post {
 pub(crate) struct Node {
     pub(super) post: Arc<Post>,
     pub(super) runner: Runner,
-    inboxes: AtomicU32,
 }
 
 impl State {
@@ -139,7 +142,11 @@ impl Post {
         let mut state = lock(&self.state);
         let is_new = match &news {
             News::Failed { team, frame, error } => state.bulletin(*team).record_failure(*frame, error),
-            News::Died { rank } => state.dead.insert(*rank),
+            News::Died { rank } => {
+                let is_new = !state.dead.contains(rank);
+                state.dead.extend(is_new.then_some(rank));
+                is_new
+            }
             News::Goodbye => false,
         };
         if is_new && !state.said_goodbye {
@@ -222,8 +229,8 @@ impl Node {
         });
         say_goodbye_at_exit(&post);
         runner.handle.spawn(service::serve(post.clone(), listener));
-        let node = Arc::new(Self { post: post.clone(), runner, inboxes: AtomicU32::new(1) });
-        node.runner.wait_for(async move {
+        let node = Arc::new(Self { post: post.clone(), runner });
+        let connected = node.runner.wait_for(async move {
             for distance in std::iter::successors(Some(1), |distance| Some(distance * 4))
                 .take_while(|&distance| distance < size)
             {
@@ -243,6 +250,10 @@ impl Node {
                 tokio::spawn(post.clone().befriend(peer, stream));
             }
             Ok(())
+        });
+        // Otherwise the others would only see this rank leave.
+        connected.inspect_err(|error| {
+            node.post.spread(News::Failed { team: WORLD, frame: 1, error: error.clone() })
         })?;
         Ok(node)
     }
@@ -251,9 +262,10 @@ impl Node {
         &self.post.roster
     }
 
-    /// A number that no other group of this process has. The world's is 0.
-    pub fn new_inbox(&self) -> u32 {
-        self.inboxes.fetch_add(1, Ordering::Relaxed)
+    /// A number that no other group of this process has, in any job. It is not 0.
+    pub fn new_inbox() -> u32 {
+        static INBOXES: AtomicU32 = AtomicU32::new(1);
+        INBOXES.fetch_add(1, Ordering::Relaxed)
     }
 }
 

@@ -32,6 +32,7 @@ struct Hello {
     /// Its kernel, and the cores that it may use there.
     machine: (String, Vec<usize>),
     equipment: Equipment,
+    inbox: u32,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -40,6 +41,8 @@ pub(crate) struct Roster {
     pub session: Nonce,
     pub addresses: Vec<SocketAddr>,
     pub hosts: Vec<u32>,
+    /// The number by which each process knows the world.
+    pub inboxes: Vec<u32>,
     /// The hosts whose machines have more ranks than cores.
     pub crowded: BTreeSet<u32>,
     pub transport: (TransportKind, String),
@@ -92,6 +95,7 @@ pub(crate) fn meet(placement: &Placement, settings: &Settings, invitation: Invit
         size: placement.size,
         address: ([0; 4], 0).into(),
         host: host_identity(settings),
+        inbox: Node::new_inbox(),
         machine: (boot_id(), (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect()),
         equipment: Equipment::here(settings.transport, placement.venue == Venue::Mpi),
     };
@@ -176,6 +180,7 @@ fn draw_up(hellos: &[Hello]) -> Result<Roster> {
         session: handshake::random().map_err(Error::system("get random bytes"))?,
         addresses: hellos.iter().map(|hello| hello.address).collect(),
         hosts: (0..hellos.len()).map(host_of).collect(),
+        inboxes: hellos.iter().map(|hello| hello.inbox).collect(),
         crowded: crowded_ranks.map(|&rank| host_of(rank)).collect(),
         transport,
     })
@@ -254,13 +259,11 @@ async fn follow(
     let open = || -> std::io::Result<_> {
         let [own, leader] =
             [stream.local_addr()?, stream.peer_addr()?].map(|address| address.ip().to_canonical());
-        // A rank that reached rank 0 by loopback may have to take calls from other hosts too.
-        let only_loopback = invitation
-            .candidates
-            .iter()
-            .all(|(host, _)| host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()));
-        let listener = listen(chosen_ip.or((!own.is_loopback() || only_loopback).then_some(own)), 0)?;
-        Ok((SocketAddr::new(chosen_ip.unwrap_or(own), listener.local_addr()?.port()), listener, leader))
+        // Other hosts may know rank 0's by another address, unless all were given this very one.
+        let is_the_only_way = invitation.candidates.iter().all(|(host, _)| host.parse() == Ok(leader));
+        let ip = chosen_ip.or((is_the_only_way || own != leader && !own.is_loopback()).then_some(own));
+        let listener = listen(ip, 0)?;
+        Ok((SocketAddr::new(ip.unwrap_or([0; 4].into()), listener.local_addr()?.port()), listener, leader))
     };
     let (address, listener, leader) = open().map_err(Error::system("listen for ranks"))?;
     hello.address = address;

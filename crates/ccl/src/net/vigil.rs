@@ -3,7 +3,7 @@
 //! of blocked sends, and at the deadline the rank that everybody is really waiting for.
 
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, poll};
@@ -40,6 +40,8 @@ pub(crate) struct Wait<'a> {
 pub(crate) struct Vigil<'a> {
     since: Option<Instant>,
     last_probe: Duration,
+    /// When a probe first found the awaited peer gone.
+    gone_since: Option<Arc<OnceLock<Instant>>>,
     /// Set while peers are told whom this rank waits for.
     announced_in: Option<&'a Team>,
 }
@@ -83,15 +85,25 @@ impl<'a> Vigil<'a> {
             {
                 kept += bytes + 64;
             }
-            *self = Self::default();
-            return Ok(());
+            if kept > 0 {
+                *self = Self::default();
+                return Ok(());
+            }
         }
         if waited >= SETTLED {
             group.check(u64::MAX)?;
             team.death().map_or(Ok(()), Err)?;
         }
 
+        let gone_since = self.gone_since.get_or_insert_default();
+        if gone_since.get().is_some_and(|since| since.elapsed() >= LINGERING) {
+            return Err(Error::PeerLeft { rank: awaited.rank });
+        }
+
+        // The longer the wait, the likelier that the network is slow.
+        let patience = (waited / 4).clamp(PROBE_TIME, 10 * PROBE_TIME);
         let probe = || Probe {
+            patience,
             post: team.node.post.clone(),
             team: team.id,
             ranks: team.ranks.clone(),
@@ -101,7 +113,7 @@ impl<'a> Vigil<'a> {
         let first_probe = if awaited.to_receive { YIELDING } else { SETTLED / 2 };
         if waited >= first_probe.max((self.last_probe * 2).min(self.last_probe + Duration::from_secs(1))) {
             self.last_probe = waited;
-            team.node.runner.handle.spawn(probe().look(call, group.next_frame(), waited));
+            team.node.runner.handle.spawn(probe().look(call, group.next_frame(), gone_since.clone()));
         }
         if waited < group.settings.timeout {
             return Ok(());
@@ -119,6 +131,7 @@ impl<'a> Vigil<'a> {
 }
 
 struct Probe {
+    patience: Duration,
     post: Arc<Post>,
     team: u64,
     ranks: Arc<[(u32, u32)]>,
@@ -129,7 +142,7 @@ struct Probe {
 impl Probe {
     async fn ask<T: serde::de::DeserializeOwned>(&self, rank: usize, request: Request) -> std::io::Result<T> {
         let answer =
-            tokio::time::timeout(PROBE_TIME, self.post.ask(self.ranks[rank].0 as usize, &request)).await;
+            tokio::time::timeout(self.patience, self.post.ask(self.ranks[rank].0 as usize, &request)).await;
         Ok(answer??.1)
     }
 
@@ -155,15 +168,19 @@ impl Probe {
         (self.awaited.rank, rank == self.rank)
     }
 
-    async fn look(self, call: Option<Frame>, frame: u64, waited: Duration) {
+    async fn look(self, call: Option<Frame>, frame: u64, gone_since: Arc<OnceLock<Instant>>) {
         let (peer, team) = (self.awaited.rank, self.team);
-        let left = (frame, Error::PeerLeft { rank: peer });
+        let gone = || {
+            gone_since.get_or_init(Instant::now);
+            None
+        };
         let finding = match self.standing_of(peer).await {
-            Err(error) => (means_gone(&error) && waited >= LINGERING).then_some(left),
+            Err(error) => means_gone(&error).then(gone).flatten(),
             Ok(Standing { failure: Some(failure), .. }) => Some(failure),
-            Ok(Standing { left: true, finished, .. }) => {
-                (call.is_some() && finished < frame || waited >= LINGERING).then_some(left)
+            Ok(Standing { left: true, finished, .. }) if call.is_some() && finished < frame => {
+                Some((frame, Error::PeerLeft { rank: peer }))
             }
+            Ok(Standing { left: true, .. }) => gone(),
             Ok(Standing { call: theirs, .. }) => call.zip(theirs).and_then(|(mine, theirs)| {
                 let differ = mine.number == theirs.number && mine.signature != theirs.signature;
                 differ.then(|| {

@@ -72,10 +72,15 @@ impl Itinerary {
         let wanted = match team.carrier() {
             Carrier::Tcp => wanted,
             _ if (kind.is_rooted() || kind == Kind::Scan) && team.hosts.count() > 2 => wanted.max(256 << 10),
-            _ => 8 << 20,
+            // Longer ones delay the handshakes of the other direction, which queue behind them.
+            _ if cut.longest() * width > 2 << 20 => 1 << 20,
+            _ => 2 << 20,
         };
         let room = plan.held.map_or(usize::MAX, |held| MEMORY_BYTES / held);
-        let segment_len = ((wanted.min(room / 2) / width) / 64 * 64).max(64).min(cut.longest());
+        let segment_len =
+            ((wanted.min(if cut.longest() * width <= room { room } else { room / 2 }) / width) / 64 * 64)
+                .max(64)
+                .min(cut.longest());
         let segments = cut.longest().div_ceil(segment_len);
         let most_lanes = ((1 << 16) / (group.size() * relay.chunks)).max(2);
         let window = (room / (segment_len * width)).clamp(1, most_lanes);

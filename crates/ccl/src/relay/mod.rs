@@ -223,9 +223,8 @@ impl Relayer {
             );
             let transport = self.router.to(group, peer);
             // SAFETY: there is no payload.
-            if !self.roll_call.unflushed
-                && unsafe { transport.send(group, peer, &empty, std::ptr::dangling()) }? != Progress::Done
-            {
+            let mut send = || unsafe { transport.send(group, peer, &empty, std::ptr::dangling()) };
+            if !self.roll_call.unflushed && send()? != Progress::Done {
                 break;
             }
             // If data follows on this link, the two leave together.

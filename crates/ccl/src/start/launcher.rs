@@ -144,7 +144,15 @@ impl Placement {
         let (job, venue) = match (launcher, address) {
             (Launcher::Hydra, _) if one_host => (launching_process().unwrap_or_default(), Venue::Here),
             _ if one_host || size == 1 => (identity(), Venue::Here),
-            (_, Some(address)) => return Ok(Some(Self { launcher, ..Self::at(rank, size, &address)? })),
+            (_, Some(address)) => {
+                let Self { job, venue, .. } = Self::at(rank, size, &address)?;
+                // What is the same on all hosts keeps out the ranks of an earlier start at this address.
+                let shared = family
+                    .identity
+                    .iter()
+                    .filter(|name| !["TUTTI_ADDR", "MASTER_ADDR", "PMIX_SERVER_URI2"].contains(name));
+                (shared.filter_map(|name| text_of(name)).fold(job, |job, part| job + " " + &part), venue)
+            }
             (Launcher::Torchrun, None) => (
                 text_of("TORCHELASTIC_RESTART_COUNT").unwrap_or_default() + " " + &text("MASTER_PORT")?,
                 torch_venue()?,

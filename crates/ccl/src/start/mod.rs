@@ -131,11 +131,24 @@ fn on_this_host(placement: &Placement, settings: &Settings) -> Result<Communicat
 /// Meets all ranks over the network, and then those of this host in shared memory.
 fn across_hosts(placement: &Placement, settings: &Settings, invitation: Invitation) -> Result<Communicator> {
     let node = net::meet(placement, settings, invitation)?;
-    let team = Team::new(node.clone(), 0, (0..placement.size as u32).map(|rank| (rank, 0)).collect());
+    let team =
+        Team::new(node.clone(), net::WORLD, (0..).zip(node.roster().inboxes.iter().copied()).collect());
     let ranks = team.hosts.ranks_of(team.hosts.host_of(placement.rank)).to_vec();
     let name = format!("{:x?} {}", &node.roster().session[..16], ranks[0]);
     let seat = ranks.partition_point(|&rank| rank < placement.rank);
-    let host = on_this_host(&Placement::new(seat, ranks.len(), name), settings)?;
+    let by_rank = |error| match error {
+        Error::PeerDied { rank } => Error::PeerDied { rank: ranks[rank] },
+        Error::Timeout { missing, waited, during, .. } => Error::Timeout {
+            rank: placement.rank,
+            missing: missing.iter().map(|&seat| ranks[seat]).collect(),
+            waited,
+            during,
+        },
+        other => other,
+    };
+    let host = on_this_host(&Placement::new(seat, ranks.len(), name), settings)
+        .map_err(by_rank)
+        .inspect_err(|error| team.fail(1, error))?;
     if ranks.len() == placement.size {
         return Ok(host);
     }

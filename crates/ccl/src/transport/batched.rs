@@ -9,12 +9,15 @@ use super::{Envelope, Progress, Transport, Wakers};
 use crate::Result;
 use crate::group::Group;
 
+/// MPI and UCX show no progress within a message, so a long payload goes in pieces of this size.
+/// Otherwise a busy rank would take itself for stalled.
+pub(super) const MAX_MESSAGE: usize = 4 << 20;
+
 /// The outcome of a read or a write.
 #[derive(Clone, Copy)]
 pub(super) enum Io {
     Bytes(usize),
-    /// Not yet, but something is happening.
-    Busy,
+
     Blocked,
 }
 
@@ -82,7 +85,7 @@ impl<W: Wire> Batched<W> {
             }
             match outcome {
                 Io::Bytes(_) => progress = Progress::Moved,
-                Io::Busy => return Ok(Progress::Moved),
+
                 Io::Blocked => return Ok(progress),
             }
         }
@@ -151,7 +154,7 @@ impl<W: Wire> Transport for Batched<W> {
             // SAFETY: the inbox stays where it is, and this part of it is not used until the read has ended.
             match unsafe { self.wire.read(group, rank, &raw mut peer.inbox[peer.unread.end..]) }? {
                 Io::Bytes(read) => peer.unread.end += read,
-                Io::Busy | Io::Blocked => break,
+                Io::Blocked => break,
             }
         }
         Ok(peer.arriving.map(|(envelope, _)| envelope))
@@ -174,7 +177,7 @@ impl<W: Wire> Transport for Batched<W> {
                 self.wire.read(group, rank, slice_from_raw_parts_mut(to.add(*received), *bytes - *received))
             }? {
                 Io::Bytes(read) => (*received, progress) = (*received + read, Progress::Moved),
-                Io::Busy => progress = Progress::Moved,
+
                 Io::Blocked => {}
             }
         }

@@ -3,11 +3,11 @@
 
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
-use tutti_vendor::mpi::{Mpi, Request};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tutti_vendor::mpi::{Mode, Mpi, Request};
 
 use super::Wakers;
-use super::batched::{Io, Wire};
+use super::batched::{Io, MAX_MESSAGE, Wire};
 use crate::Result;
 use crate::group::Group;
 use crate::net::{Team, vendor_failed};
@@ -18,11 +18,13 @@ pub(super) struct MpiWire {
     user: Visitor,
     /// By peer, and whether it receives.
     requests: FxHashMap<(usize, bool), Request>,
+    /// The peers that have been sent to.
+    met: FxHashSet<usize>,
 }
 
 impl MpiWire {
     pub fn new(mpi: &'static Mpi, user: Visitor) -> Self {
-        Self { mpi, user, requests: FxHashMap::default() }
+        Self { mpi, user, requests: FxHashMap::default(), met: FxHashSet::default() }
     }
 
     unsafe fn transfer(
@@ -32,8 +34,14 @@ impl MpiWire {
         buffer: *mut [u8],
         receives: bool,
     ) -> Result<Io> {
-        let (team, len) = (Team::of(group), buffer.len().min(Mpi::MAX_MESSAGE));
+        let (team, len) = (Team::of(group), buffer.len().min(MAX_MESSAGE));
         let tag = team.inbox_of(if receives { group.rank } else { peer }) * 2 + self.user as u32;
+        // MPI may hold back a first message until it is called again, unless told to wait for the receive.
+        let mode = match receives {
+            true => Mode::Receive,
+            false if self.met.insert(peer) => Mode::SendSynchronously,
+            false => Mode::Send,
+        };
         let failed = |error| vendor_failed(group, peer, error);
         let mut request = match self.requests.remove(&(peer, receives)) {
             Some(request) => request,
@@ -43,7 +51,7 @@ impl MpiWire {
                     std::ptr::slice_from_raw_parts_mut(buffer.cast(), len),
                     team.job_rank(peer),
                     tag,
-                    receives,
+                    mode,
                 )
             }
             .map_err(failed)?,
@@ -83,6 +91,10 @@ impl Wire for MpiWire {
             self.requests.retain(|_, request| !matches!(self.mpi.test(request), Ok(Some(_))));
             std::thread::yield_now();
         }
-        std::mem::take(&mut self.requests).is_empty()
+        let all_ended = std::mem::take(&mut self.requests).is_empty();
+        if !all_ended {
+            Mpi::expect_no_orderly_end();
+        }
+        all_ended
     }
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use tutti_vendor::ucx::{Endpoint, Request, Worker};
 
 use super::Wakers;
-use super::batched::{Io, Wire};
+use super::batched::{Io, MAX_MESSAGE, Wire};
 use crate::Result;
 use crate::group::Group;
 use crate::net::{SharedWorker, Team, broken, vendor_failed};
@@ -45,13 +45,12 @@ impl UcxWire {
             let known = self.requests.remove(&(peer, receives));
             let mut request = known.map_or_else(|| start(worker, &mut self.endpoints), Ok)?;
             let mut ended = worker.test(&mut request)?;
-            let busy = ended.is_none() && worker.progress();
-            if busy {
+            while ended.is_none() && worker.progress() {
                 ended = worker.test(&mut request)?;
             }
             let Some(received) = ended else {
                 self.requests.insert((peer, receives), request);
-                return Ok(if busy { Io::Busy } else { Io::Blocked });
+                return Ok(Io::Blocked);
             };
             Ok(Io::Bytes(if receives { received } else { len }))
         };
@@ -63,6 +62,7 @@ impl Wire for UcxWire {
     const INLINE: usize = 7 << 10;
 
     unsafe fn write(&mut self, group: &Group, peer: usize, [buffer, _]: [*const [u8]; 2]) -> Result<Io> {
+        let buffer = std::ptr::slice_from_raw_parts(buffer.cast(), buffer.len().min(MAX_MESSAGE));
         let mut address = Vec::new();
         if !self.endpoints.contains_key(&peer) {
             match Team::of(group)
@@ -84,6 +84,7 @@ impl Wire for UcxWire {
     }
 
     unsafe fn read(&mut self, group: &Group, peer: usize, buffer: *mut [u8]) -> Result<Io> {
+        let buffer = std::ptr::slice_from_raw_parts_mut(buffer.cast(), buffer.len().min(MAX_MESSAGE));
         // SAFETY: a wire may use its buffer until it has reported the bytes, or has been closed.
         self.transfer(group, (peer, true), buffer.len(), |worker, _| unsafe {
             worker.receive(peer as u64, buffer)

@@ -132,6 +132,24 @@ fn a_rank_that_has_done_its_part_may_exit_at_once() {
 }
 
 #[test]
+fn a_very_late_rank_may_send_and_leave() {
+    if_rank(|_| {
+        let comm = Communicator::world().unwrap();
+        let mut data = vec![comm.rank() as u8; 1 << 20];
+        if comm.rank() == 1 {
+            // Just before one of the receiver's probes.
+            std::thread::sleep(Duration::from_millis(3190));
+            comm.send(&data, 0, 0).unwrap();
+        } else {
+            assert_eq!((comm.recv(&mut data, 1, 0), data[0]), (Ok(1 << 20), 1));
+            std::thread::sleep(Duration::from_millis(200));
+            comm.check().unwrap();
+        }
+    });
+    Job::start(2, "", &[("TUTTI_TRANSPORT", "tcp")]).succeed();
+}
+
+#[test]
 fn a_dropped_communicator_is_named_and_a_new_one_can_be_made() {
     if_rank(|_| {
         let comm = Communicator::world().unwrap();

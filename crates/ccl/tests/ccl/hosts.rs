@@ -149,7 +149,7 @@ fn slurm_ranks_meet_by_the_node_list_and_a_private_key_file() {
 fn strays() {
     let connect =
         || std::iter::repeat_with(|| TcpStream::connect("10.88.0.1:29400")).find_map(Result::ok).unwrap();
-    let (silent, mut slow): (Vec<_>, _) = ((0..50).map(|_| connect()).collect(), connect());
+    let (silent, mut slow): (Vec<_>, _) = ((0..400).map(|_| connect()).collect(), connect());
     slow.write_all(&[1]).unwrap();
     drop(connect());
     let (mut junk, mut answer) = (connect(), Vec::new());

@@ -12,8 +12,26 @@ pub fn is_installed(transport: &str) -> bool {
     transport != "ucx" || ucx().starts_with("UCX") || (skip("ucx", ucx()), false).1
 }
 
-/// Each part runs at these layouts, with a letter for each rank's host.
-const SUITE: [(&str, fn(Communicator), &[&str]); 6] = [
+/// A name, a test, and the layouts at which it runs, with a letter for each rank's host.
+type Part = (&'static str, fn(Communicator), &'static [&'static str]);
+
+/// A second job of the same processes has streams of its own.
+fn two_worlds(first: Communicator) {
+    let second = Communicator::world().unwrap();
+    let mut got = [[0u8]; 2];
+    if first.rank() == 0 {
+        first.send(&[1u8], 1, 0).and_then(|()| second.send(&[2u8], 1, 0)).unwrap();
+    } else {
+        let early = first.irecv([0u8], 0, 9);
+        second.recv(&mut got[1], 0, 0).and_then(|_| first.recv(&mut got[0], 0, 0)).unwrap();
+        first.send(&[0u8], 0, 0).unwrap();
+        assert_eq!((got, early.wait().unwrap().0), ([[1], [2]], [3]));
+        return;
+    }
+    first.recv(&mut got[0], 1, 0).and_then(|_| first.send(&[3u8], 1, 9)).unwrap();
+}
+const SUITE: [Part; 7] = [
+    ("two worlds", two_worlds, &["ab"]),
     ("collectives", |comm| results::random_calls(&comm, 150, 8), &["ab", "abc", "abcde", "aabb", "abacbac"]),
     ("sub-groups", results::sub_groups, &["aabbbca"]),
     ("messages", messages::all_patterns, &["ab", "abbca"]),

@@ -26,7 +26,7 @@ int MPI_Allreduce(const float *from, float *to, int count) {
 #define DOES_NOTHING(name) int MPI_##name(void) { return 0; }
 DOES_NOTHING(Init_thread) DOES_NOTHING(Initialized) DOES_NOTHING(Finalized) DOES_NOTHING(Query_thread)
 DOES_NOTHING(Comm_dup) DOES_NOTHING(Isend) DOES_NOTHING(Irecv) DOES_NOTHING(Test) DOES_NOTHING(Cancel)
-DOES_NOTHING(Get_count) DOES_NOTHING(Finalize) DOES_NOTHING(Error_string) DOES_NOTHING(Comm_set_errhandler)
+DOES_NOTHING(Get_count) DOES_NOTHING(Issend) DOES_NOTHING(Finalize) DOES_NOTHING(Error_string) DOES_NOTHING(Comm_set_errhandler)
 DOES_NOTHING(Alloc_mem) DOES_NOTHING(Free_mem) DOES_NOTHING(Op_create) DOES_NOTHING(Barrier) DOES_NOTHING(Bcast)
 DOES_NOTHING(Scan) DOES_NOTHING(Reduce_scatter_block) DOES_NOTHING(Reduce) DOES_NOTHING(Allgather)
 DOES_NOTHING(Alltoall) DOES_NOTHING(Gather) DOES_NOTHING(Scatter) DOES_NOTHING(Sendrecv)
