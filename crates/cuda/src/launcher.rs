@@ -20,7 +20,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub fn compile((major, minor): (i32, i32)) -> Result<Ptx> {
     // SAFETY: loading NVRTC runs nothing but its own constructors.
     if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
-        return Err(Error::Unavailable("libnvrtc was not found; add its folder to LD_LIBRARY_PATH".into()));
+        return Err(Error::Unavailable(
+            "found no libnvrtc.so or libnvrtc.so.12; add its folder to LD_LIBRARY_PATH".into(),
+        ));
     }
     let options = vec![
         "--std=c++17".into(),

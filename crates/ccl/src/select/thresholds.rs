@@ -32,8 +32,9 @@ pub(crate) fn kernel_copy_pays(collective: Collective, block_bytes: usize, addre
         Kind::Broadcast => collective.ranks() == 2,
         kind => matches!(kind, Kind::Gather | Kind::Scatter),
     };
-    // The kernel copies with `rep movsb`, which on AMD is fast only between addresses that are
-    // aligned alike. This rank's stand in for the peers'.
+    // The kernel copies with `rep movsb`, which on AMD is five times slower if, within their pages,
+    // the destination is 1 to 31 bytes after the source. Addresses that are aligned alike avoid that,
+    // and this rank's stand in for the peers'.
     let suits = match is_amd() {
         true => {
             both_ways
