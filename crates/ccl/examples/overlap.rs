@@ -13,7 +13,7 @@ fn main() -> tutti_ccl::Result<()> {
 
         // Meanwhile, pass a token round the whole ring.
         let (next, previous) = ((comm.rank() + 1) % 4, (comm.rank() + 3) % 4);
-        let mut token = [0];
+        let mut token = [0u32];
         comm.send(&[comm.rank() as u32], next, 0)?;
         comm.recv(&mut token, previous, 0)?;
 
