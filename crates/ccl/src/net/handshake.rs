@@ -26,8 +26,8 @@ pub(super) type Nonce = [u8; 32];
 #[derive(Clone)]
 pub(crate) struct Key(Hmac<Sha256>);
 
-pub(super) fn random() -> Result<Nonce> {
-    let mut bytes = Nonce::default();
+pub(crate) fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {
+    let mut bytes = [0; BYTES];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
     Ok(bytes)
 }

@@ -15,6 +15,7 @@ mod vigil;
 pub(crate) use carrier::Carrier;
 pub(crate) use carrier::{Equipment, mpi_candidates, rdma_ports};
 pub use carrier::{TransportKind, open_mpi};
+pub(crate) use handshake::random;
 pub(crate) use invitation::{Invitation, Venue};
 pub(crate) use node::{Node, SharedWorker, WORLD};
 pub(crate) use rendezvous::{interfaces, meet};

@@ -18,7 +18,7 @@ use tutti_schedule::Hosts;
 use super::handshake::{self, Key, Nonce};
 use super::invitation::listen;
 use super::{Carrier, Equipment, Invitation, Node, TransportKind, Venue};
-use crate::start::{RELEASE, check_hello};
+use crate::start::{RELEASE, allowed_cores, check_hello};
 use crate::{Error, Placement, Result, Settings};
 
 #[derive(Serialize, Deserialize)]
@@ -88,7 +88,7 @@ fn address_of_interface(name: &str) -> Result<IpAddr> {
 /// Meets the other ranks, and starts this one's node.
 pub(crate) fn meet(placement: &Placement, settings: &Settings, invitation: Invitation) -> Result<Arc<Node>> {
     let chosen_ip = settings.interface.as_deref().map(address_of_interface).transpose()?;
-    let allowed = rustix::thread::sched_getaffinity(None).map_err(Error::system("read the CPU affinity"))?;
+    let allowed = allowed_cores()?;
     let hello = Hello {
         release: RELEASE.into(),
         rank: placement.rank,

@@ -59,7 +59,7 @@ fn create(path: &Path) -> std::io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    random()?.iter().try_for_each(|byte| write!(file, "{byte:02x}"))?;
+    random::<32>()?.iter().try_for_each(|byte| write!(file, "{byte:02x}"))?;
     file.as_file().sync_all()?;
     match file.persist_noclobber(path) {
         Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),

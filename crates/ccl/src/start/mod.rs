@@ -51,6 +51,10 @@ pub(crate) fn allow_descriptors(ranks: usize) {
     }
 }
 
+pub(crate) fn allowed_cores() -> Result<CpuSet> {
+    sched_getaffinity(None).map_err(Error::system("read the CPU affinity"))
+}
+
 pub(crate) fn threads(size: usize, settings: &Settings) -> Result<Vec<Communicator>> {
     check_size(size, MAX_RANKS, "on a host")?;
     let memory = JobMemory::create()?;
@@ -171,9 +175,7 @@ fn across_hosts(placement: &Placement, settings: &Settings, invitation: Invitati
 /// Has every rank try to read every other, and counts the cores that they have between them.
 fn compare_notes(comm: &Communicator) -> Result<Abilities> {
     let group = comm.group();
-    let mut token = [0u8; 8];
-    rustix::rand::getrandom(&mut token, rustix::rand::GetRandomFlags::empty())
-        .map_err(Error::system("get random bytes"))?;
+    let token = net::random::<8>().map_err(Error::system("get random bytes"))?;
     let token = std::hint::black_box(&token);
     let notes = comm
         .exchange(Form::StartUp, [token.as_ptr().expose_provenance() as u64, u64::from_ne_bytes(*token)])?;
@@ -186,7 +188,7 @@ fn compare_notes(comm: &Communicator) -> Result<Abilities> {
     let denied =
         !(group.settings.single_copy != SingleCopy::Never && group.members.iter().zip(&notes).all(readable));
 
-    let cores = sched_getaffinity(None).map_err(Error::system("read the CPU affinity"))?;
+    let cores = allowed_cores()?;
     let mut flags: Vec<u8> =
         (0..CpuSet::MAX_CPU).map(|core| cores.is_set(core)).chain([denied]).map(u8::from).collect();
     comm.allreduce(&mut flags, Op::Or)?;
