@@ -27,6 +27,8 @@ pub struct Model {
     /// Whether allreduce, reduce and reduce_scatter must make each sum in one place. Such algorithms all
     /// add in one order, and send no partial sums.
     pub direct_sums: bool,
+/// Whether an allreduce must add in that order, as halving and doubling also does on a power of two.
+pub fixed_order: bool,
 }
 
 impl Model {
@@ -40,6 +42,7 @@ impl Model {
         congestion: 0.0,
         segment: None,
         direct_sums: true,
+fixed_order: false,
     };
 
     /// Ranks that read and write each other's buffers. A second step costs nothing here, because
@@ -56,6 +59,7 @@ impl Model {
         congestion: 0.1,
         segment: Some(128 << 10),
         direct_sums: false,
+fixed_order: false,
     };
 }
 
@@ -196,7 +200,8 @@ fn loads(schedule: &Schedule, step: usize, only: Option<u32>) -> impl Iterator<I
 #[derive(Debug, Clone)]
 pub struct Candidates {
     kind: Kind,
-    costs: Vec<(Algorithm, Cost)>,
+ranks: usize,
+costs: Vec<(Algorithm, Cost)>,
     /// Set if the costs are those among hosts.
     hosts: Option<Arc<Hosts>>,
 }
@@ -218,7 +223,8 @@ impl Candidates {
         let estimate = |algorithm| Some((algorithm, Cost::estimate(algorithm, collective)?));
         Self {
             kind: collective.kind(),
-            costs: Algorithm::all_for(collective.kind()).filter_map(estimate).collect(),
+ranks: collective.ranks(),
+            costs: Algorithm::all_for(collective.kind()).filter(|algorithm| !algorithm.expects_late_ranks()).filter_map(estimate).collect(),
             hosts: None,
         }
     }
@@ -243,7 +249,11 @@ impl Candidates {
         let restricted =
             model.direct_sums && matches!(self.kind, Kind::Allreduce | Kind::Reduce | Kind::ReduceScatter);
         let allowed = move |(algorithm, _): &&(Algorithm, Cost)| {
-            !restricted || matches!(algorithm, Algorithm::OneShot | Algorithm::TwoShot)
+            match algorithm {
+Algorithm::OneShot | Algorithm::TwoShot => true,
+Algorithm::HalvingDoubling if self.ranks.is_power_of_two() => !restricted,
+_ => !restricted && !model.fixed_order,
+}
         };
         self.costs.iter().filter(allowed).map(move |&(algorithm, cost)| {
             let across = |hosts| Recipe::across(algorithm, self.kind, hosts, block_bytes >= SPREAD_FROM);
@@ -259,8 +269,22 @@ impl Candidates {
     }
 }
 
+/// The chunks with which StragglAR ends soonest after the arrival. More of them shorten the last
+/// rounds, in which the late rank's link is idle, and each costs a round.
+pub fn stragglar_chunks(ranks: usize, model: &Model, bytes: usize) -> usize {
+let (early, idle_rounds) = ((ranks - 1).max(1), f64::from(ranks.next_power_of_two().ilog2()) - 1.0);
+let best = (idle_rounds.max(0.0) * bytes as f64 * model.per_byte / (model.per_step + model.per_message)).sqrt();
+((best / early as f64).round() as usize).clamp(1, (1024 / early).max(1)) * early
+}
+
 /// The bytes of a message on a network, for a rank's largest buffer of `buffer_bytes`. Small ones
 /// fill a pipeline of hosts sooner, and large ones take fewer system calls.
 pub fn network_segment(buffer_bytes: usize, hosts: usize) -> usize {
     (buffer_bytes / (16 * hosts)).clamp(64 << 10, 1 << 20)
+}
+
+/// The same after late ranks have arrived. No link has time to spare then, so the time for the first
+/// segment of every chunk is never made up.
+pub fn late_segment(buffer_bytes: usize, hosts: usize) -> usize {
+    (buffer_bytes / (64 * hosts)).clamp(20 << 10, 1 << 20)
 }

@@ -53,7 +53,10 @@ pub enum Flaw {
     /// The rank does not exist.
     #[error("there is no such rank")]
     NoSuchRank,
-    /// The slot does not exist; the buffer has this many.
+    /// The rank is late, and arrives at this step.
+#[error("this rank is late, and arrives only at step {0}")]
+Absent(usize),
+/// The slot does not exist; the buffer has this many.
     #[error("this rank's buffer has only {0} chunks")]
     NoSuchSlot(usize),
     /// Inputs are read-only.

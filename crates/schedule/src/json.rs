@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, de};
 
-use crate::{Action, Collective, Error, Kind, Schedule, Slot, Step, Transfer};
+use crate::{Action, Arrival, Collective, Error, Kind, Schedule, Slot, Step, Transfer};
 
 const FORMAT: &str = "tutti-schedule";
 const VERSION: u32 = 1;
@@ -35,7 +35,8 @@ struct File {
     chunks: usize,
     #[serde(default)]
     scratch: usize,
-    steps: Vec<FileStep>,
+late: Option<Arrival>,
+steps: Vec<FileStep>,
 }
 
 #[derive(Deserialize)]
@@ -95,6 +96,7 @@ impl Schedule {
             collective: Collective::rooted(file.collective, file.ranks, file.root)?,
             chunks: file.chunks,
             scratch: file.scratch,
+late: file.late,
             steps: file.steps.into_iter().map(step).collect(),
         })
     }
@@ -107,14 +109,16 @@ impl Schedule {
     }
 
     fn write_json(&self, out: &mut String) -> std::fmt::Result {
-        let Self { name, collective, chunks, scratch, steps } = self;
+        let Self { name, collective, chunks, scratch, steps, late } = self;
         let comma = |index| if index == 0 { "" } else { "," };
         writeln!(out, "{{\n  \"format\": \"{FORMAT}\",\n  \"version\": {VERSION},")?;
         writeln!(out, "  \"name\": {},", serde_json::Value::from(name.as_str()))?;
         writeln!(out, "  \"collective\": \"{}\",\n  \"ranks\": {},", collective.kind(), collective.ranks())?;
         if collective.kind().is_rooted() {
-            writeln!(out, "  \"root\": {},", collective.root())?;
-        }
+            writeln!(out, "  \"root\": {},", collective.root())?; }
+if let Some(Arrival { ranks, step }) = late {
+writeln!(out, "  \"late\": {{\"ranks\": {ranks:?}, \"step\": {step}}},")?;
+}
         write!(out, "  \"chunks\": {chunks},\n  \"scratch\": {scratch},\n  \"steps\": [")?;
         for (index, step) in steps.iter().enumerate() {
             write!(out, "{}\n    {{\"transfers\": [", comma(index))?;

@@ -34,7 +34,7 @@ pub use error::{Error, Flaw, Rejection};
 pub use generate::{Algorithm, Recipe};
 pub use hosts::Hosts;
 pub use names::{list_ranks, parse_name};
-pub use schedule::{Action, Schedule, Slot, Step, Transfer};
+pub use schedule::{Action, Arrival, Schedule, Slot, Step, Transfer};
 pub use topology::Topology;
 pub use verify::Verified;
 

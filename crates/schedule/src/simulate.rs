@@ -8,9 +8,9 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use crate::cost::network_segment;
+use crate::cost::{late_segment, network_segment};
 use crate::topology::Shape;
-use crate::{Collective, Error, Recipe, Schedule, Slot, Topology, Transfer};
+use crate::{Algorithm, Collective, Error, Recipe, Schedule, Slot, Topology, Transfer};
 
 /// The most ranks in a simulation.
 pub const MAX_RANKS: usize = 4096;
@@ -61,7 +61,9 @@ struct Simulation<'a> {
     /// For each destination that has been needed, every node's next hop and that link's width.
     routes: Vec<Vec<(u16, u16)>>,
     hops: usize,
-    end: f64,
+/// Whether all chunks flow side by side, so that a transfer waits only for the first segments of all.
+streams: bool,
+end: f64,
 }
 
 impl Network {
@@ -70,27 +72,66 @@ impl Network {
         self.topology.nodes().saturating_mul(self.ranks_per_node)
     }
 
-    /// The seconds that a built-in algorithm takes, for blocks of this many bytes.
-    pub fn time_recipe(
-        &self,
-        recipe: &Recipe,
-        collective: Collective,
-        block_bytes: usize,
-    ) -> Result<f64, Error> {
-        let mut simulation = Simulation::new(self, collective, block_bytes)?;
-        recipe.stream(collective, |step, chunks, transfer| simulation.transfer(step, chunks, transfer))?;
-        simulation.finish()
+    /// How long a built-in algorithm takes, for blocks of this many bytes.
+    pub fn time_recipe(&self, recipe: &Recipe, collective: Collective, block_bytes: usize) -> Result<Times, Error> {
+        let mut halves = Halves::new(self, collective, block_bytes)?;
+        if recipe.algorithm.expects_late_ranks() {
+            halves.arrival = recipe.generate_part(collective, 0)?.late.map_or(0, |late| late.step);
+            halves.late.streams = recipe.algorithm == Algorithm::TwoHop;
+        }
+        recipe.stream(collective, |step, chunks, transfer| halves.transfer(step, chunks, transfer))?;
+        halves.finish()
     }
 
-    /// The seconds that a verified schedule takes, for blocks of this many bytes.
-    pub fn time_schedule(
-        &self,
-        schedule: &crate::Verified<Schedule>,
-        block_bytes: usize,
-    ) -> Result<f64, Error> {
-        let mut simulation = Simulation::new(self, schedule.collective, block_bytes)?;
-        schedule.visit(|step, chunks, transfer| simulation.transfer(step, chunks, transfer));
-        simulation.finish()
+    /// How long a verified schedule takes, for blocks of this many bytes.
+    pub fn time_schedule(&self, schedule: &crate::Verified<Schedule>, block_bytes: usize) -> Result<Times, Error> {
+        let mut halves = Halves::new(self, schedule.collective, block_bytes)?;
+        halves.arrival = schedule.late.as_ref().map_or(0, |late| late.step);
+        schedule.visit(|step, chunks, transfer| halves.transfer(step, chunks, transfer));
+        halves.finish()
+    }
+}
+
+/// The seconds that a schedule takes.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Times {
+    /// For what the early ranks can do on their own. It is 0 if the schedule has no arrival.
+    pub early: f64,
+    /// For the rest.
+    pub late: f64,
+}
+
+impl Times {
+    /// From the last rank's arrival to the end, if that comes `delay` after the others'.
+    pub fn after_arrival(self, delay: f64) -> f64 {
+        (self.early - delay).max(0.0) + self.late
+    }
+
+    /// The least delay from which it is no slower than `ordinary`, if there is one.
+    pub fn break_even(self, ordinary: Self) -> Option<f64> {
+        (self.late < ordinary.late).then(|| (self.after_arrival(0.0) - ordinary.late).max(0.0))
+    }
+}
+
+/// As in a real call, the late half begins when the early one has ended.
+struct Halves<'a> {
+    early: Simulation<'a>,
+    late: Simulation<'a>,
+    arrival: usize,
+}
+
+impl<'a> Halves<'a> {
+    fn new(network: &'a Network, collective: Collective, block_bytes: usize) -> Result<Self, Error> {
+        let half = || Simulation::new(network, collective, block_bytes);
+        Ok(Self { early: half()?, late: half()?, arrival: 0 })
+    }
+
+    fn transfer(&mut self, step: usize, chunks: usize, transfer: Transfer) {
+        if step < self.arrival { &mut self.early } else { &mut self.late }.transfer(step, chunks, transfer);
+    }
+
+    fn finish(self) -> Result<Times, Error> {
+        Ok(Times { early: self.early.finish()?, late: self.late.finish()? })
     }
 }
 
@@ -131,6 +172,7 @@ impl<'a> Simulation<'a> {
             links: FxHashMap::default(),
             routes: vec![Vec::new(); nodes],
             hops: 0,
+streams: false,
             end: 0.0,
         })
     }
@@ -142,7 +184,9 @@ impl<'a> Simulation<'a> {
                 "on {topology} its chunks take more than the limit of {MAX_HOPS} hops"
             )));
         }
-        Ok(self.end)
+        let (nodes, bytes) = (self.network.topology.nodes(), self.block_bytes);
+let first_segments = bytes.min(((nodes - 1) * late_segment(bytes as usize, nodes)) as f64);
+Ok(self.end + if self.streams && nodes > 1 { first_segments / self.network.bandwidth + self.network.latency } else { 0.0 })
     }
 
     fn slot(&mut self, rank: u32, slot: Slot) -> &mut SlotTimes {
@@ -159,7 +203,7 @@ impl<'a> Simulation<'a> {
             return;
         }
         let mut arrival = Arrival::default();
-        if !is_input {
+        if !is_input && !self.streams {
             let SlotTimes { times, written_before_step } = *self.slot(from, src);
             let [first, last] = times[usize::from(written_before_step as usize <= step)].map(f64::from);
             arrival = Arrival { first, last };

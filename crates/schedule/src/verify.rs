@@ -10,6 +10,7 @@ use std::ops::Deref;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::flow::{Flow, Piece, Value, ValueId};
+use crate::plan::{Kept, Shelf};
 use crate::sums::{SumId, Sums};
 use crate::{Action, Error, Flaw, Rejection, Schedule, Slot, Transfer, limits};
 
@@ -18,7 +19,9 @@ use crate::{Action, Error, Flaw, Rejection, Schedule, Slot, Transfer, limits};
 pub struct Verified<S = Schedule> {
     schedule: S,
     pub(crate) flow: Flow,
-    same_bits: bool,
+/// By rank, if the schedule has an arrival.
+pub(crate) shelves: Vec<Shelf>,
+same_bits: bool,
     fingerprint: u64,
 }
 
@@ -49,19 +52,19 @@ impl<S> Deref for Verified<S> {
 
 impl Schedule {
     /// Proves that every output holds each of its contributions exactly once, that nothing reads
-    /// an unwritten slot, and that nothing deadlocks.
+    /// an unwritten slot, that nothing deadlocks, and that nothing before an arrival involves a late rank.
     pub fn verify(self) -> Result<Verified, Error> {
         Error::check_range("chunks", self.chunks, limits::CHUNKS)?;
         Error::check_range("steps", self.steps.len(), limits::STEPS)?;
         Error::check_range("transfers", self.transfer_count().max(1), limits::TRANSFERS)?;
-        let mut run = SymbolicRun::new(&self);
+        let mut run = SymbolicRun::new(&self)?;
         for (step, transfers) in self.steps.iter().enumerate() {
             run.step(step, &transfers.transfers)?;
         }
         let same_bits = run.check_outputs()?;
-        let flow = run.flow;
-        let fingerprint = hash((self.collective, self.chunks, &self.steps));
-        Ok(Verified { schedule: self, flow, same_bits, fingerprint })
+        let (shelves, flow) = (run.shelves(), run.flow);
+        let fingerprint = hash((self.collective, self.chunks, &self.steps, &self.late));
+        Ok(Verified { schedule: self, flow, shelves, same_bits, fingerprint })
     }
 }
 
@@ -84,12 +87,25 @@ struct SymbolicRun<'a> {
     sum_of: Vec<SumId>,
     /// What each slot holds, and the step that wrote it.
     held: FxHashMap<Site, (ValueId, u32)>,
+/// For each rank, whether it is late. Empty if none is.
+is_late: Vec<bool>,
+arrival: usize,
+/// What early ranks use after the arrival, and have had from before.
+kept: Vec<(ValueId, Slot)>,
 }
 
 impl<'a> SymbolicRun<'a> {
-    fn new(schedule: &'a Schedule) -> Self {
-        let sums = Sums::new(schedule.collective.ranks());
-        Self { schedule, flow: Flow::default(), sums, sum_of: Vec::new(), held: FxHashMap::default() }
+    fn new(schedule: &'a Schedule) -> Result<Self, Error> {
+        let (ranks, steps) = (schedule.collective.ranks(), schedule.steps.len());
+        let (is_late, arrival) = match &schedule.late {
+            None => (Vec::new(), 0),
+            Some(late) if late.step >= steps => {
+                return Err(Error::Invalid(format!("the late ranks arrive at step {}, but the last is {}", late.step, steps - 1)));
+            }
+            Some(late) => (schedule.collective.mark_late(&late.ranks)?, late.step),
+        };
+        let (flow, sum_of, held, kept) = Default::default();
+        Ok(Self { schedule, flow, sums: Sums::new(ranks), sum_of, held, is_late, arrival, kept })
     }
 
     fn step(&mut self, step: usize, transfers: &[Transfer]) -> Result<(), Error> {
@@ -97,7 +113,7 @@ impl<'a> SymbolicRun<'a> {
         for transfer in transfers {
             let (source, target) = ((transfer.from, transfer.src), (transfer.to, transfer.dst));
             for site in [source, target] {
-                self.check_exists(site).map_err(|flaw| reject(site, step, flaw))?;
+                self.check_exists(site, step).map_err(|flaw| reject(site, step, flaw))?;
             }
             if matches!(transfer.dst, Slot::Input(_)) {
                 return Err(reject(target, step, Flaw::WritesInput));
@@ -105,7 +121,8 @@ impl<'a> SymbolicRun<'a> {
             let Some(value) = self.read(source) else {
                 return Err(reject(source, step, self.why_unwritten(source, transfers)));
             };
-            arrivals.push((target, transfer.action, value));
+            self.note_use(source, step);
+arrivals.push((target, transfer.action, value));
         }
         arrivals.sort_by_key(|&(target, ..)| target);
         let mut operands = Vec::new();
@@ -115,8 +132,8 @@ impl<'a> SymbolicRun<'a> {
             operands.extend(group.iter().map(|&(.., value)| value));
             let value = self
                 .surviving_value(target, group.iter().map(|&(_, action, _)| action))
-                .and_then(|kept| {
-                    operands.extend(kept);
+                .and_then(|survivor| { survivor.inspect(|_| self.note_use(target, step));
+operands.extend(survivor);
                     self.combine(target.0, step, &mut operands)
                 })
                 .map_err(|flaw| reject(target, step, flaw))?;
@@ -126,12 +143,34 @@ impl<'a> SymbolicRun<'a> {
         Ok(())
     }
 
-    fn check_exists(&self, (rank, slot): Site) -> Result<(), Flaw> {
+    fn note_use(&mut self, site @ (rank, slot): Site, step: usize) {
+if step >= self.arrival && self.is_late.get(rank as usize) == Some(&false) {
+let (value, written) = self.held[&site];
+if matches!(slot, Slot::Input(_)) || (written as usize) < self.arrival {
+self.kept.push((value, slot));
+}
+}
+}
+
+fn shelves(&mut self) -> Vec<Shelf> {
+let mut shelves = vec![Shelf::default(); self.is_late.len()];
+self.kept.sort_unstable_by_key(|&(value, slot)| (self.flow.values[value as usize].contributions == 1, value, slot));
+self.kept.dedup();
+for uses in self.kept.chunk_by(|a, b| a.0 == b.0) {
+let (value, slots) = (uses[0].0, uses.iter().map(|&(_, slot)| slot).collect());
+let Value { rank, piece, contributions, .. } = self.flow.values[value as usize];
+let lowest = self.sums.lowest_rank(self.sum(value));
+shelves[rank as usize].0.push(Kept { chunk: piece.chunk, contributions, lowest, value, slots });
+}
+shelves
+}
+
+fn check_exists(&self, (rank, slot): Site, step: usize) -> Result<(), Flaw> {
         let Schedule { collective, chunks, scratch, .. } = *self.schedule;
         let rank = rank as usize;
         if rank >= collective.ranks() {
-            return Err(Flaw::NoSuchRank);
-        }
+            return Err(Flaw::NoSuchRank); }
+if step < self.arrival && self.is_late[rank] { return Err(Flaw::Absent(self.arrival)); }
         let slots = match slot {
             Slot::Input(_) => collective.input_blocks(rank) * chunks,
             Slot::Output(_) => collective.output_blocks(rank) * chunks,
@@ -236,6 +275,7 @@ impl<'a> SymbolicRun<'a> {
             piece,
             contributions,
             input_block: None,
+kept: None,
             output_block: None,
             operands: start..self.flow.operands.len() as u32,
         });

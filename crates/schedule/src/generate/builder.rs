@@ -1,6 +1,6 @@
 //! Collects a generator's transfers: all of them, or those of one rank.
 
-use crate::{Action, Collective, Error, Kind, Schedule, Slot, Step, Transfer, limits};
+use crate::{Action, Arrival, Collective, Error, Kind, Schedule, Slot, Step, Transfer, limits};
 
 pub(super) fn input(index: usize) -> Slot {
     Slot::Input(index as u32)
@@ -34,6 +34,9 @@ pub(super) struct Builder<'s> {
     pub chunks: usize,
     name: String,
     pub only: Option<usize>,
+/// The late ranks, ascending, and the step at which they arrive if the algorithm makes use of that.
+pub late: Vec<usize>,
+pub arrival: Option<usize>,
     scratch: usize,
     steps: Vec<Step>,
     transfers: usize,
@@ -69,7 +72,7 @@ impl Link<'_, '_> {
 
 impl Builder<'_> {
     pub fn new(name: String, collective: Collective, chunks: usize, only: Option<usize>) -> Self {
-        Self { sink: None, collective, chunks, name, only, scratch: 0, steps: Vec::new(), transfers: 0 }
+        Self { sink: None, collective, chunks, name, only, late: Vec::new(), arrival: None, scratch: 0, steps: Vec::new(), transfers: 0 }
     }
 
     pub fn ranks(&self) -> usize {
@@ -80,7 +83,13 @@ impl Builder<'_> {
         self.collective.kind()
     }
 
-    fn is_full(&self) -> bool {
+    /// Numbers the ranks so that the one late rank is last, and the others stay in order.
+pub fn rank_at_position(&self) -> impl Fn(usize) -> usize + Copy + use<> {
+let (late, last) = (self.late[0], self.ranks() - 1);
+move |position| if position == last { late } else { position + usize::from(position >= late) }
+}
+
+fn is_full(&self) -> bool {
         self.transfers > limits::TRANSFERS
     }
 
@@ -127,7 +136,8 @@ impl Builder<'_> {
                 limits::TRANSFERS
             )));
         }
-        let Self { name, collective, chunks, scratch, steps, .. } = self;
-        Ok(Schedule { name, collective, chunks, scratch, steps })
+        let Self { name, collective, chunks, scratch, steps, late, arrival, .. } = self;
+let late = arrival.filter(|_| !late.is_empty()).map(|step| Arrival { ranks: late, step });
+Ok(Schedule { name, collective, chunks, scratch, steps, late })
     }
 }

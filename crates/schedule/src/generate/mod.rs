@@ -6,8 +6,11 @@ mod direct;
 mod doubling;
 mod hierarchy;
 mod ring;
+mod stragglar;
 mod tree;
+mod two_hop;
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -38,7 +41,13 @@ pub enum Algorithm {
     /// Bruck's shifts by doubling distances.
     Bruck,
     /// In step s, each rank sends straight to the rank s + 1 after it.
-    Pairwise,
+Pairwise,
+/// For one late rank: a reduce-scatter among the others, then the fewest rounds of one chunk a rank.
+Stragglar,
+/// For any late ranks: the others own the chunks, and add in the order of the direct algorithms.
+TwoHop,
+/// For one late rank: an allreduce among the others, a swap with one of them, and a broadcast.
+LateBroadcast,
 }
 
 /// Chunks of a pipelined algorithm, unless the caller chooses.
@@ -59,10 +68,14 @@ impl Algorithm {
         Self::all_for(kind).map(|algorithm| algorithm.to_string()).collect::<Vec<_>>().join(", ")
     }
 
-    /// Whether the caller may choose the number of chunks; see [`Self::generate_pipelined`].
+    /// Whether it is made for late ranks; see [`Recipe::with_late`].
+pub fn expects_late_ranks(self) -> bool {
+matches!(self, Self::Stragglar | Self::TwoHop | Self::LateBroadcast)
+}
+
+/// Whether the caller may choose the number of chunks; see [`Self::generate_pipelined`].
     pub fn is_pipelined(self, kind: Kind) -> bool {
-        self == Self::PipelinedTree
-            || self == Self::Ring && matches!(kind, Kind::Broadcast | Kind::Reduce | Kind::Scan)
+        matches!(self, Self::PipelinedTree | Self::Stragglar) || self == Self::Ring && matches!(kind, Kind::Broadcast | Kind::Reduce | Kind::Scan)
     }
 
     /// The whole schedule.
@@ -72,12 +85,7 @@ impl Algorithm {
 
     /// The whole schedule of a pipelined algorithm, with a chosen number of chunks.
     pub fn generate_pipelined(self, collective: Collective, chunks: usize) -> Result<Schedule, Error> {
-        Error::check_range("chunks", chunks, limits::CHUNKS)?;
-        let kind = collective.kind();
-        if self.supports(kind) && !self.is_pipelined(kind) {
-            return Err(Error::Invalid(format!("{self} {kind} has a fixed number of chunks")));
-        }
-        Recipe { pipeline: chunks, ..self.into() }.generate(collective)
+        Recipe::from(self).with_chunks(chunks).generate(collective)
     }
 
     /// Only the transfers that `rank` sends or receives, without building those of the others.
@@ -103,6 +111,9 @@ impl Algorithm {
             (Self::PipelinedTree, Allreduce | Reduce | Broadcast) => tree::binary,
             (Self::Bruck, Allgather) => bruck::allgather,
             (Self::Bruck, Alltoall) => bruck::alltoall,
+(Self::Stragglar, Allreduce) => stragglar::stragglar,
+(Self::TwoHop, Allreduce) => two_hop::two_hop,
+(Self::LateBroadcast, Allreduce) => stragglar::late_broadcast,
             _ => return None,
         })
     }
@@ -115,12 +126,13 @@ pub struct Recipe {
     pub algorithm: Algorithm,
     /// The hosts, and over how many of each one's ranks its traffic is spread.
     hierarchy: Option<(Arc<Hosts>, usize)>,
-    pipeline: usize,
+    chunks: Option<usize>,
+late: Option<Arc<[usize]>>,
 }
 
 impl From<Algorithm> for Recipe {
     fn from(algorithm: Algorithm) -> Self {
-        Self { algorithm, hierarchy: None, pipeline: PIPELINE_CHUNKS }
+        Self { algorithm, hierarchy: None, chunks: None, late: None }
     }
 }
 
@@ -135,11 +147,53 @@ impl Recipe {
             _ if spread => hosts.fewest_ranks(),
             _ => 1,
         };
-        Self {
-            hierarchy: Self::has_hierarchy(kind, hosts).then(|| (hosts.clone(), rails)),
-            ..algorithm.into()
-        }
-    }
+        let among_ranks = matches!(algorithm, Algorithm::Stragglar | Algorithm::LateBroadcast);
+let lifted = Self::has_hierarchy(kind, hosts) && !among_ranks;
+Self { hierarchy: lifted.then(|| (hosts.clone(), rails)), ..algorithm.into() } }
+
+/// The same with a chosen number of chunks, for a pipelined algorithm. StragglAR takes any multiple of the early ranks.
+#[must_use]
+pub fn with_chunks(self, chunks: usize) -> Self {
+Self { chunks: Some(chunks), ..self }
+}
+
+/// The same for other late ranks than the last, for an algorithm that expects some.
+#[must_use]
+pub fn with_late(self, ranks: &[usize]) -> Self {
+Self { late: Some(ranks.into()), ..self }
+}
+
+/// A hash of all but the hosts, which is even and not 0.
+pub fn digest(&self) -> u64 {
+let details = self.late.is_some() || self.chunks.is_some();
+let details = if details { BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.late, self.chunks)) } else { 0 };
+2 * (self.algorithm as u64 + 1) + ((self.rails() as u64 ^ details) << 8)
+}
+
+fn chunks(&self, collective: Collective) -> Result<usize, Error> {
+let (algorithm, kind, early) = (self.algorithm, collective.kind(), (collective.ranks() - 1).max(1));
+match (self.chunks, algorithm) {
+(Some(_), _) if !algorithm.is_pipelined(kind) => Err(Error::Invalid(format!("{algorithm} {kind} has a fixed number of chunks"))),
+(Some(chunks), Algorithm::Stragglar) if !chunks.is_multiple_of(early) => Err(Error::Invalid(format!("{algorithm} takes a multiple of {early} chunks, the number of early ranks, not {chunks}"))),
+(Some(chunks), _) => Error::check_range("chunks", chunks, limits::CHUNKS).map(|()| chunks),
+(None, Algorithm::Stragglar) => Ok(early),
+(None, _) => Ok(if algorithm.is_pipelined(kind) { PIPELINE_CHUNKS } else { 1 }),
+}
+}
+
+fn late(&self, collective: Collective) -> Result<Vec<usize>, Error> {
+let (algorithm, ranks) = (self.algorithm, collective.ranks());
+let Some(late) = &self.late else { return Ok(vec![ranks - 1]) };
+let marks = collective.mark_late(late)?;
+let all_hosts_are_late = |hosts: &Hosts| (0..hosts.count()).all(|host| hosts.ranks_of(host).iter().any(|&rank| marks[rank]));
+let problem = match (algorithm, &self.hierarchy) {
+_ if !algorithm.expects_late_ranks() => "is not made for late ranks; stragglar, two-hop and late-broadcast are",
+(Algorithm::TwoHop, Some((hosts, _))) if all_hosts_are_late(hosts) => "needs a host with no late rank",
+(Algorithm::Stragglar | Algorithm::LateBroadcast, _) if late.len() > 1 => "takes one late rank; two-hop takes several",
+_ => return Ok((0..ranks).filter(|&rank| marks[rank]).collect()),
+};
+Err(Error::Invalid(format!("{algorithm} {problem}")))
+}
 
     /// In the other collectives, the direct algorithms already send each byte between hosts once.
     pub(crate) fn has_hierarchy(kind: Kind, hosts: &Hosts) -> bool {
@@ -170,7 +224,7 @@ impl Recipe {
         collective: Collective,
         mut visit: impl FnMut(usize, usize, Transfer),
     ) -> Result<(), Error> {
-        let by_tree = self.algorithm == Algorithm::Binomial || self.algorithm.is_pipelined(collective.kind());
+        let by_tree = self.algorithm == Algorithm::Binomial || self.algorithm.is_pipelined(collective.kind()) && !self.algorithm.expects_late_ranks();
         if self.hierarchy.is_some() || !by_tree {
             return self.build(collective, None, Some(&mut visit)).map(drop);
         }
@@ -186,13 +240,16 @@ impl Recipe {
     ) -> Result<Schedule, Error> {
         let (algorithm, kind) = (self.algorithm, collective.kind());
         let generator = algorithm.generator(kind).ok_or(Error::Unsupported { algorithm, kind })?;
-        let chunks = if algorithm.is_pipelined(kind) { self.pipeline } else { 1 };
-        let mut builder = Builder::new(self.to_string(), collective, chunks, only);
-        builder.sink = sink;
+        let mut builder = Builder::new(self.to_string(), collective, self.chunks(collective)?, only);
+(builder.sink, builder.late) = (sink, self.late(collective)?);
         match &self.hierarchy {
             None => generator(&mut builder),
+Some((hosts, rails)) if algorithm == Algorithm::TwoHop => {
+hosts.collective(collective)?;
+two_hop::among(&mut builder, hosts, *rails);
+}
             Some((hosts, rails)) => {
-                let among_hosts = Self { hierarchy: None, ..*self };
+                let among_hosts = Self { hierarchy: None, ..self.clone() };
                 let inner = among_hosts.build(
                     hosts.collective(collective)?,
                     only.map(|rank| hosts.host_of(rank)),

@@ -92,7 +92,7 @@ pub struct Geometry {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
 pub struct Operand {
-    /// Bytes from the start of the area. In a caller's buffer, later segments lie further on.
+    /// Bytes from the start of the area. In a caller's buffer or a shelf, later segments lie further on.
     pub offset: usize,
     /// The rank whose memory it is.
     pub rank: u32,
@@ -179,7 +179,8 @@ impl Plan {
                         let before = || counts.before(self.collective, rank as usize, area, index as usize);
                         let offset = match area {
                             Area::Input | Area::Output => (before() + range.start) * geometry.element,
-                            _ => index as usize * slot_bytes,
+                            Area::Shelf => self.shelf.before(index as usize, [geometry.element, geometry.accumulator]) * longest,
+_ => index as usize * slot_bytes,
                         };
                         Operand { offset, rank, area, partial }
                     };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Access, Area, Fold, LANE_SLOTS, Milestone, Place, Plan, Task};
+use super::{Access, Area, Fold, LANE_SLOTS, Milestone, Place, Plan, Shelf, Task};
 use crate::Verified;
 use crate::flow::{Flow, Value, ValueId};
 
@@ -66,7 +66,21 @@ impl Plan {
     /// The plan of `rank`. All ranks must pass the same `access` and `in_place`; a plan that is
     /// made for in-place calls serves out-of-place ones too.
     pub fn lower(schedule: &Verified, rank: usize, access: Access, in_place: bool) -> Self {
-        let lowering = Lowering::new(schedule, access, in_place);
+Self::of_flow(schedule, &schedule.flow, rank, access, in_place)
+}
+
+/// The same for the late [`Half`](super::Half) of an allreduce with an arrival.
+pub fn lower_late_half(schedule: &Verified, rank: usize, access: Access, in_place: bool) -> Self {
+let mut flow = schedule.flow.clone();
+for (index, kept) in schedule.shelves.iter().flat_map(|shelf| (0..).zip(&shelf.0)) {
+let value = &mut flow.values[kept.value as usize];
+(value.kept, value.input_block, value.operands) = (Some(index), Some(0), 0..0);
+}
+Self { shelf: schedule.shelf(rank), ..Self::of_flow(schedule, &flow, rank, access, in_place) }
+}
+
+fn of_flow(schedule: &Verified, flow: &Flow, rank: usize, access: Access, in_place: bool) -> Self {
+let lowering = Lowering::new(schedule, flow, access, in_place);
         let lanes = &lowering.lane_slots;
         let mut written = lowering.stage_slots.clone();
         lanes.iter().for_each(|(&(from, _), slots)| written[from as usize] += slots);
@@ -79,18 +93,19 @@ impl Plan {
             written_slots: written.into_iter().max().unwrap_or(0) as usize,
             partners: ranks.filter(|&peer| lanes.contains_key(&(rank as u32, peer))).collect(),
             stages_partials: lowering.fates.iter().any(|fate| fate.partial),
-            tasks: lowering.tasks(rank as u32),
+            shelf: Shelf::default(),
+tasks: lowering.tasks(rank as u32),
         }
     }
 }
 
 impl<'a> Lowering<'a> {
-    fn new(schedule: &'a Verified, access: Access, in_place: bool) -> Self {
+    fn new(schedule: &Verified, flow: &'a Flow, access: Access, in_place: bool) -> Self {
         let ranks = schedule.collective.ranks();
         let mut lowering = Self {
-            flow: &schedule.flow,
+            flow,
             access,
-            fates: vec![Fate::default(); schedule.flow.values.len()],
+            fates: vec![Fate::default(); flow.values.len()],
             ready_marks: vec![0; ranks],
             stage_slots: vec![0; ranks],
             lane_slots: FxHashMap::default(),
@@ -145,8 +160,7 @@ impl<'a> Lowering<'a> {
             .collect();
         for (id, value) in self.ids().zip(&self.flow.values) {
             let alias = value
-                .input_block
-                .and_then(|block| schedule.collective.alias(value.rank as usize, block as usize));
+                .input_block.filter(|_| value.kept.is_none()).and_then(|block| schedule.collective.alias(value.rank as usize, block as usize));
             let result = alias.map(|block| results[&(value.rank, block as u32, value.piece.chunk)]);
             self.fates[id as usize].replaced_by = result.filter(|&result| result != id);
         }
@@ -175,19 +189,27 @@ impl<'a> Lowering<'a> {
     /// Where `reader` finds its operand `id` in a caller's buffer, if it may read it there.
     fn buffer_place(&self, id: ValueId, reader: ValueId) -> Option<Place> {
         let (value, fate) = (self.value(id), self.fate(id));
-        let reachable =
-            self.maker(reader).0 == value.rank || !matches!(self.access, Access::Staged | Access::Traded);
-        let place = |area, index| Place { rank: value.rank, area, index, partial: false };
-        if let Some(block) = value.input_block {
+        let reachable = self.maker(reader).0 == value.rank || match self.access {
+Access::Staged | Access::Traded => false,
+_ if value.kept.is_some() => false,
+Access::ReadInputs => value.input_block.is_some(),
+_ => true,
+};
+if let Some(place) = self.input_place(id) {
             // A result that is made from an input by way of its only reader comes after that reader.
             let intact = fate.replaced_by.is_none_or(|result| {
                 result == reader || fate.readers == 1 && self.value(result).piece == value.piece
             });
-            return (intact && reachable).then(|| place(Area::Input, block));
+            return (intact && reachable).then_some(place);
         }
 
-        value.output_block.filter(|_| reachable && !fate.partial).map(|block| place(Area::Output, block))
-    }
+        self.output_place(id).filter(|_| reachable && !fate.partial) }
+
+fn input_place(&self, id: ValueId) -> Option<Place> {
+let value = self.value(id);
+let (area, index) = value.kept.map_or((Area::Input, value.input_block?), |index| (Area::Shelf, index));
+Some(Place { rank: value.rank, area, index, partial: value.contributions > 1 })
+}
 
     /// Where `viewer` finds a value that is in a stage or a lane.
     fn stage_place(&self, id: ValueId, viewer: u32) -> Option<Place> {
@@ -285,8 +307,7 @@ impl<'a> Lowering<'a> {
             let mut targets: Vec<_> = self.output_place(id).into_iter().collect();
             let sources = if self.fate(id).pushed {
                 continue;
-            } else if let Some(index) = value.input_block {
-                let own = Place { rank: value.rank, area: Area::Input, index, partial: false };
+            } else if let Some(own) = self.input_place(id) {
                 vec![pushed_to.first().map_or(own, |&reader| self.source(id, reader))]
             } else {
                 targets.extend(self.stage_place(id, value.rank));
@@ -360,9 +381,9 @@ impl<'a> Lowering<'a> {
     fn stage_inputs(&self, me: u32) -> impl Iterator<Item = Fold> {
         self.ids().filter(move |&id| self.value(id).rank == me).filter_map(move |id| {
             let value = self.value(id);
-            let source = Place { rank: me, area: Area::Input, index: value.input_block?, partial: false };
+            let source = self.input_place(id)?;
             let targets = vec![self.stage_place(id, me)?];
-            Some(Fold { piece: value.piece, sources: vec![source], targets, contributions: 1 })
+            Some(Fold { piece: value.piece, sources: vec![source], targets, contributions: value.contributions })
         })
     }
 }

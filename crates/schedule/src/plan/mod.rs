@@ -15,9 +15,11 @@
 mod bind;
 mod lower;
 pub mod relay;
+mod shelf;
 
 pub use crate::flow::Piece;
 pub use bind::{Counts, Cut, Geometry, Instruction, Operand, Pass, Program};
+pub use shelf::{Half, Kept, Shelf};
 
 use crate::Collective;
 
@@ -31,7 +33,9 @@ pub enum Access {
     Staged,
     /// Nothing, but pairs of ranks trade lanes.
     Traded,
-    /// Read inputs and outputs.
+    /// Read inputs.
+ReadInputs,
+/// Read inputs and outputs.
     Read,
     /// Read, and write a result to all who need it. A receiver still fetches what it gets in step 0.
     ReadWrite,
@@ -52,7 +56,9 @@ pub enum Area {
     /// The lane that this rank writes for the named rank.
     LaneTo,
     /// The lane that the named rank writes for this one.
-    LaneFrom,
+LaneFrom,
+/// This rank's [`Shelf`].
+Shelf,
 }
 
 impl Area {
@@ -70,8 +76,8 @@ pub struct Place {
     pub rank: u32,
     /// The area.
     pub area: Area,
-    /// The block of a buffer, or the slot of a stage or lane.
-    pub index: u32,
+    /// The block of a buffer, or the slot of a stage, lane or shelf.
+pub index: u32,
     /// Whether more will be added to it. Partial sums keep the accumulator's type and are not yet averaged.
     pub partial: bool,
 }
@@ -127,6 +133,8 @@ pub struct Plan {
     pub partners: Vec<u32>,
     /// Whether any rank stages partial sums.
     pub stages_partials: bool,
-    /// The tasks, in order. When they end, no peer touches this rank's buffers any more.
+    /// What a late half starts from.
+pub shelf: Shelf,
+/// The tasks, in order. When they end, no peer touches this rank's buffers any more.
     pub tasks: Vec<Task>,
 }

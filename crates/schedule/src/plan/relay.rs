@@ -9,15 +9,17 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::{Area, Cut, Piece};
-use crate::{Action, Collective, Schedule, Slot};
+use super::{Area, Cut, Half, Piece, Shelf};
+use crate::{Action, Collective, Schedule, Slot, Step, Verified};
 
 /// Where a value comes from.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Origin {
     /// A slot of the input.
     Input(usize),
-    /// A message.
+    /// A place on the shelf.
+Shelf(usize),
+/// A message.
     Arrival,
     /// The sum of these values, in the order of their lowest contributors.
     Sum(Vec<usize>),
@@ -30,7 +32,9 @@ pub struct Value {
     pub origin: Origin,
     /// The slot of the output in which it ends.
     pub output: Option<usize>,
-    /// The sums that it is an operand of.
+    /// The place on the shelf in which it ends.
+pub kept: Option<usize>,
+/// The sums that it is an operand of.
     pub sums: Vec<usize>,
     /// How many sums and sends read it.
     pub readers: usize,
@@ -60,8 +64,13 @@ pub struct Relay {
     pub values: Vec<Value>,
     /// The peers.
     pub links: Vec<Link>,
+/// What an early half ends with, or a late half starts from.
+pub shelf: Shelf,
     rank: usize,
 }
+
+/// The value in each slot.
+type Held = FxHashMap<Slot, usize>;
 
 fn list(messages: &mut Vec<(usize, Vec<usize>)>, step: usize, value: usize) {
     match messages.last_mut() {
@@ -76,23 +85,54 @@ impl Relay {
     /// # Panics
     /// If the rank reads a slot that nothing has written, which the verifier rules out.
     pub fn lower(schedule: &Schedule, rank: usize) -> Self {
-        let Schedule { collective, chunks, .. } = *schedule;
-        let mut relay = Self { collective, chunks, values: Vec::new(), links: Vec::new(), rank };
-        let mut held = FxHashMap::<Slot, usize>::default();
+let (mut relay, mut held) = (Self::empty(schedule, rank, Shelf::default()), Held::default());
+relay.follow(&schedule.steps, &mut held);
+relay.mark_results(&held);
+relay
+}
+
+/// The same for one half of an allreduce with an arrival.
+pub fn lower_half(schedule: &Verified, rank: usize, half: Half) -> Self {
+let shelf = schedule.shelf(rank);
+let (mut relay, mut held) = (Self::empty(schedule, rank, shelf.clone()), Held::default());
+let (early, late) = schedule.steps.split_at(schedule.late.as_ref().map_or(0, |late| late.step));
+if half == Half::Early {
+relay.follow(early, &mut held);
+for (index, kept) in shelf.0.iter().enumerate() {
+let value = relay.read(kept.slots[0], &mut held);
+relay.values[value].kept = Some(index);
+}
+} else {
+for (index, kept) in shelf.0.iter().enumerate() {
+let value = relay.push(Origin::Shelf(index));
+held.extend(kept.slots.iter().map(|&slot| (slot, value)));
+}
+relay.follow(late, &mut held);
+relay.mark_results(&held);
+}
+relay
+}
+
+fn empty(schedule: &Schedule, rank: usize, shelf: Shelf) -> Self {
+Self { collective: schedule.collective, chunks: schedule.chunks, values: Vec::new(), links: Vec::new(), shelf, rank }
+}
+
+fn read(&mut self, slot: Slot, held: &mut Held) -> usize {
+match slot {
+Slot::Input(index) => *held.entry(slot).or_insert_with(|| self.push(Origin::Input(index as usize))),
+_ => held[&slot],
+}
+}
+
+fn follow(&mut self, steps: &[Step], held: &mut Held) {
         let mut links = BTreeMap::<usize, Link>::new();
-        let me = rank as u32;
-        for (step, transfers) in schedule.steps.iter().map(|step| &step.transfers).enumerate() {
+        let me = self.rank as u32;
+        for (step, transfers) in steps.iter().map(|step| &step.transfers).enumerate() {
             let mut arrivals = Vec::new();
             for transfer in transfers.iter().filter(|transfer| transfer.from == me || transfer.to == me) {
-                let value = match transfer.src {
-                    _ if transfer.from != me => relay.push(Origin::Arrival),
-                    Slot::Input(slot) => {
-                        *held.entry(transfer.src).or_insert_with(|| relay.push(Origin::Input(slot as usize)))
-                    }
-                    slot => held[&slot],
-                };
+                let value = if transfer.from == me { self.read(transfer.src, held) } else { self.push(Origin::Arrival) };
                 if transfer.to != me {
-                    relay.values[value].readers += 1;
+                    self.values[value].readers += 1;
                     list(&mut links.entry(transfer.to as usize).or_default().sends, step, value);
                     continue;
                 }
@@ -108,29 +148,30 @@ impl Relay {
                 let operands: Vec<_> = group.iter().map(|&(.., value)| value).chain(kept).collect();
                 held.insert(
                     group[0].0,
-                    if let [only] = operands[..] { only } else { relay.push(Origin::Sum(operands)) },
+                    if let [only] = operands[..] { only } else { self.push(Origin::Sum(operands)) },
                 );
             }
         }
 
-        for (&slot, &value) in &held {
-            match slot {
-                Slot::Output(slot) => relay.values[value].output = Some(slot as usize),
-                Slot::Input(slot) => {
-                    let block = collective.alias(rank, slot as usize / chunks);
-                    let result = block
-                        .map(|block| held[&Slot::Output((block * chunks + slot as usize % chunks) as u32)]);
+        // Each rank starts with its next neighbour, so that no link is everybody's first.
+        self.links = links.into_iter().map(|(peer, link)| Link { peer, ..link }).collect();
+        self.links.sort_by_key(|link| link.peer.wrapping_sub(self.rank));
+    }
+
+    fn mark_results(&mut self, held: &Held) {
+        for (&slot, &value) in held {
+            match (slot, &self.values[value].origin) {
+                (Slot::Output(slot), _) => self.values[value].output = Some(slot as usize),
+                (Slot::Input(_), &Origin::Input(slot)) => {
+                    let (block, chunk) = (self.collective.alias(self.rank, slot / self.chunks), slot % self.chunks);
+                    let result = block.map(|block| held[&Slot::Output((block * self.chunks + chunk) as u32)]);
                     if let Some(result) = result.filter(|&result| result != value) {
-                        (relay.values[value].alias, relay.values[result].alias) = (Some(result), Some(value));
+                        (self.values[value].alias, self.values[result].alias) = (Some(result), Some(value));
                     }
                 }
-                Slot::Scratch(_) => {}
+                _ => {}
             }
         }
-        // Each rank starts with its next neighbour, so that no link is everybody's first.
-        relay.links = links.into_iter().map(|(peer, link)| Link { peer, ..link }).collect();
-        relay.links.sort_by_key(|link| link.peer.wrapping_sub(rank));
-        relay
     }
 
     fn push(&mut self, origin: Origin) -> usize {
@@ -141,7 +182,7 @@ impl Relay {
                 self.values[operand].sums.push(id);
             }
         }
-        self.values.push(Value { origin, output: None, sums: Vec::new(), readers: 0, alias: None });
+        self.values.push(Value { origin, output: None, kept: None, sums: Vec::new(), readers: 0, alias: None });
         id
     }
 

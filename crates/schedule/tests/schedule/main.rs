@@ -2,6 +2,7 @@
 
 mod files;
 mod generators;
+mod late;
 mod networks;
 mod plans;
 #[path = "../../../../tests/support/random_schedule.rs"]

@@ -98,6 +98,6 @@ fn simulated_times_are_those_of_the_textbook() {
         let streamed = network.time_recipe(&algorithm.into(), collective, 8000).unwrap();
         let whole =
             network.time_schedule(&algorithm.generate(collective).unwrap().verify().unwrap(), 8000).unwrap();
-        assert_eq!((streamed, whole), (expected, expected), "{algorithm} {kind} on {topology}");
+        assert_eq!((streamed.late, whole.late), (expected, expected), "{algorithm} {kind} on {topology}");
     }
 }
