@@ -32,7 +32,8 @@ fn combine(schedule: &mut Schedule, parts: &[Held], rank: usize, slot: Option<Sl
 
 pub fn random_schedule(collective: Collective, rng: &mut Rng) -> Schedule {
     let (ranks, chunks) = (collective.ranks(), rng.usize(1..4));
-    let mut schedule = Schedule { name: "random".into(), collective, chunks, scratch: 0, steps: Vec::new(), late: None };
+    let mut schedule =
+        Schedule { name: "random".into(), collective, chunks, scratch: 0, steps: Vec::new(), late: None };
     let mut pool = Vec::new();
     for rank in 0..ranks {
         pool.extend((0..collective.input_blocks(rank) * chunks).map(|index| {

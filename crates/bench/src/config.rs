@@ -7,7 +7,7 @@ use tutti_ccl::schedule::{Collective, Verified};
 use tutti_ccl::{Algorithm, DType, Kind, Op, Placement};
 use tutti_vendor::mpi::Mpi;
 
-use crate::{Error, Result};
+use crate::{Error, Late, Result};
 
 /// A library to measure.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
@@ -15,6 +15,8 @@ use crate::{Error, Result};
 pub enum Backend {
     /// Tutti.
     Tutti,
+    /// Tutti with its own choice of algorithm, and no regard for late ranks.
+    Ordinary,
     /// The MPI whose `mpirun` started the ranks.
     Mpi,
 }
@@ -61,6 +63,8 @@ pub struct Config {
     pub iterations: Option<usize>,
     /// Whether to rewrite the input and read the output between calls.
     pub fresh: bool,
+    /// The ranks that come late to each call.
+    pub late: Vec<Late>,
 }
 
 /// One collective at one size.
@@ -89,6 +93,12 @@ impl Config {
             return refuse("MPI's ranks are processes, so --backend mpi does not go with --threads".into());
         }
         let on_gpu = threads && self.collectives == [Kind::Allreduce] && (dtype, op) == (DType::F32, Op::Sum);
+        if !self.late.is_empty() {
+            Late::ranks(&self.late, ranks, 0).map_err(Error::Usage)?;
+        }
+        if memory == Memory::Cuda && self.backends.contains(&Backend::Ordinary) {
+            return refuse("--backend ordinary runs on host memory".into());
+        }
         if memory == Memory::Cuda && !on_gpu {
             return refuse("--memory cuda runs allreduce with --dtype f32, --op sum and --threads".into());
         }
@@ -98,6 +108,11 @@ impl Config {
                     return refuse(
                         tutti_ccl::schedule::Error::Unsupported { algorithm: *algorithm, kind }.to_string(),
                     );
+                }
+                Some(Algo::BuiltIn(algorithm @ (Algorithm::Stragglar | Algorithm::LateBroadcast)))
+                    if self.late.len() > 1 =>
+                {
+                    return refuse(format!("{algorithm} takes one late rank; two-hop takes several"));
                 }
                 Some(Algo::Schedule(schedule))
                     if (schedule.collective.kind(), schedule.collective.ranks()) != (kind, ranks) =>

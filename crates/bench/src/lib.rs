@@ -4,13 +4,15 @@
 mod backend;
 mod config;
 mod data;
+mod late;
 mod measure;
 mod report;
 mod sizes;
 
 pub use config::{Algo, Backend, Config, Memory};
+pub use late::Late;
 pub use measure::run;
-pub use report::{Environment, Format, Printer, Row};
+pub use report::{CallTime, Environment, Format, LateRank, Printer, Report, Row};
 pub use sizes::{parse_size, parse_sizes};
 
 /// Why a benchmark could not run.

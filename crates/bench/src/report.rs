@@ -1,6 +1,6 @@
 //! Results, and the three ways of printing them.
 
-use std::io::Write;
+use std::io::{self, Write};
 
 use serde::Serialize;
 use tutti_ccl::{Communicator, Isa};
@@ -41,6 +41,49 @@ pub struct Row {
     pub algbw_gbps: f64,
     pub busbw_gbps: f64,
     pub wrong: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub late: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after_late_us: Option<f64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub lateness: Vec<LateRank>,
+    /// The time of a call in each batch. With late ranks, each call is a batch.
+    #[serde(skip)]
+    pub calls: Vec<CallTime>,
+}
+
+/// The time of a call, in seconds.
+#[derive(Debug, Clone, Copy)]
+pub struct CallTime {
+    /// From the first rank's arrival until all have finished.
+    pub seconds: f64,
+    /// From the last rank's.
+    pub after_late: f64,
+}
+
+/// What Tutti has counted of a rank that came last.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs, reason = "the fields are the documented result format")]
+pub struct LateRank {
+    pub rank: usize,
+    pub times_last: u64,
+    pub others_waited_us: u64,
+}
+
+/// Takes the results as they come.
+pub trait Report {
+    /// Called first.
+    fn begin(&mut self, _environment: Environment) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Takes the back ends' rows for one collective and size.
+    fn case(&mut self, rows: &[Row]) -> io::Result<()>;
+
+    /// Called last.
+    fn finish(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Where a benchmark ran.
@@ -110,8 +153,10 @@ impl Printer {
     pub fn new(format: Format, out: impl Write + 'static) -> Self {
         Self { format, out: Box::new(out), environment: None, rows: Vec::new() }
     }
+}
 
-    pub(crate) fn begin(&mut self, environment: Environment) -> Result<()> {
+impl Report for Printer {
+    fn begin(&mut self, environment: Environment) -> io::Result<()> {
         let Environment {
             tutti,
             cpu,
@@ -145,52 +190,33 @@ impl Printer {
         Ok(())
     }
 
-    /// Prints the back ends' rows for one collective and size.
-    pub(crate) fn case(&mut self, rows: &[Row]) -> Result<()> {
+    fn case(&mut self, rows: &[Row]) -> io::Result<()> {
         match self.format {
-            Format::Table => self.table_rows(rows)?,
+            Format::Table => {
+                let is_first = self.rows.last().is_none_or(|last| last.collective != rows[0].collective);
+                table_rows(&mut self.out, rows, is_first)?;
+            }
             Format::Csv => {
                 let mut csv =
                     csv::WriterBuilder::new().has_headers(self.rows.is_empty()).from_writer(&mut self.out);
                 for row in rows {
                     // A schedule's name is its author's text, which a spreadsheet must not run as a formula.
                     let quote = if row.algo.starts_with(char::is_alphanumeric) { "" } else { "'" };
-                    csv.serialize(Row { algo: format!("{quote}{}", row.algo), ..row.clone() })
-                        .map_err(std::io::Error::from)?;
+                    csv.serialize(Row {
+                        algo: format!("{quote}{}", row.algo),
+                        lateness: Vec::new(),
+                        ..row.clone()
+                    })?;
                 }
                 csv.flush()?;
             }
             Format::Json => {}
         }
         self.rows.extend_from_slice(rows);
-        Ok(self.out.flush()?)
+        self.out.flush()
     }
 
-    fn table_rows(&mut self, rows: &[Row]) -> Result<()> {
-        let out = &mut self.out;
-        let tutti = rows.iter().find(|row| row.backend == "tutti").filter(|_| rows.len() > 1);
-        if self.rows.last().is_none_or(|last| last.collective != rows[0].collective) {
-            let versus = if tutti.is_some() { "  vs tutti" } else { "" };
-            writeln!(out, "\n{}", rows[0].collective)?;
-            writeln!(
-                out,
-                "     size  backend    time (us)  algbw (GB/s)  busbw (GB/s)  wrong{versus}  algorithm"
-            )?;
-        }
-        for row @ Row { backend, time_us, algbw_gbps, busbw_gbps, wrong, algo, transfer, .. } in rows {
-            let versus = tutti.map_or(String::new(), |tutti| format!("{:>9.2}x", time_us / tutti.time_us));
-            let (size, algo) = (format_size(row.bytes), algo.escape_debug());
-            let comma = if transfer.is_empty() { "" } else { ", " };
-            write!(
-                out,
-                "{size:>9}  {backend:<7} {time_us:>12.2} {algbw_gbps:>13.2} {busbw_gbps:>13.2} {wrong:>6}"
-            )?;
-            writeln!(out, "{versus}  {algo}{comma}{transfer}")?;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn finish(mut self) -> Result<()> {
+    fn finish(&mut self) -> io::Result<()> {
         #[derive(Serialize)]
         struct Document {
             format: &'static str,
@@ -202,11 +228,51 @@ impl Printer {
             let document = Document {
                 format: "tutti-bench",
                 version: 1,
-                environment: self.environment,
-                results: self.rows,
+                environment: self.environment.take(),
+                results: std::mem::take(&mut self.rows),
             };
-            writeln!(self.out, "{}", serde_json::to_string_pretty(&document).map_err(std::io::Error::from)?)?;
+            writeln!(self.out, "{}", serde_json::to_string_pretty(&document)?)?;
         }
-        Ok(self.out.flush()?)
+        self.out.flush()
     }
+}
+
+fn table_rows(out: &mut dyn Write, rows: &[Row], with_header: bool) -> io::Result<()> {
+    let tutti = rows.iter().find(|row| row.backend == "tutti").filter(|_| rows.len() > 1);
+    if with_header {
+        let versus = if tutti.is_some() { "  vs tutti" } else { "" };
+        let (late, after) = rows[0].late.as_ref().map_or_else(Default::default, |late| {
+            (
+                format!(" with late ranks {late}; rates and ratios are for the time after the last arrival"),
+                "  after late (us)",
+            )
+        });
+        writeln!(out, "\n{}{late}", rows[0].collective)?;
+        writeln!(
+            out,
+            "     size  backend    time (us){after}  algbw (GB/s)  busbw (GB/s)  wrong{versus}  algorithm"
+        )?;
+    }
+    let compared = |row: &Row| row.after_late_us.unwrap_or(row.time_us);
+    for row @ Row { backend, time_us, algbw_gbps, busbw_gbps, wrong, algo, transfer, .. } in rows {
+        let versus =
+            tutti.map_or(String::new(), |tutti| format!("{:>9.2}x", compared(row) / compared(tutti)));
+        let after = row.after_late_us.map_or(String::new(), |time| format!("{time:>17.2}"));
+        let (size, algo) = (format_size(row.bytes), algo.escape_debug());
+        let comma = if transfer.is_empty() { "" } else { ", " };
+        write!(
+            out,
+            "{size:>9}  {backend:<8} {time_us:>11.2}{after} {algbw_gbps:>13.2} {busbw_gbps:>13.2} {wrong:>6}"
+        )?;
+        writeln!(out, "{versus}  {algo}{comma}{transfer}")?;
+    }
+    for LateRank { rank, times_last, others_waited_us } in rows.iter().flat_map(|row| &row.lateness) {
+        let (calls, waited) = (rows[0].iters, *others_waited_us as f64 / 1e3);
+        writeln!(
+            out,
+            "{:11}rank {rank} came last in {times_last} of {calls} calls, and the others waited {waited:.1} ms",
+            ""
+        )?;
+    }
+    Ok(())
 }

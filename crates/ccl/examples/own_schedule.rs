@@ -14,7 +14,7 @@ fn main() -> tutti_ccl::Result<()> {
         collective: Collective::new(Kind::Allreduce, 3)?,
         chunks: 1,
         scratch: 0,
-late: None,
+        late: None,
         steps: vec![
             Step { transfers: (0..3).map(to_hub).collect() },
             Step { transfers: (1..3).map(from_hub).collect() },

@@ -18,6 +18,7 @@ pub(crate) enum Form {
     AlltoallvCounts,
     Split,
     StartUp,
+    Lateness,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,6 +40,17 @@ pub(crate) struct Buffers {
     /// Elements in the input and in the output.
     pub lengths: (usize, usize),
     pub in_place: bool,
+    /// For a half of an allreduce.
+    pub shelf: *mut u8,
+}
+
+impl Buffers {
+    /// Some elements of an allreduce's buffers.
+    pub fn part(&self, elements: std::ops::Range<usize>, element: usize) -> Self {
+        let [input, output] =
+            [self.input, self.output].map(|start| start.wrapping_add(elements.start * element));
+        Self { input, output, lengths: (elements.len(), elements.len()), ..*self }
+    }
 }
 
 impl Call {
@@ -74,6 +86,12 @@ impl Call {
         })
     }
 
+    /// Whether the program has made the call for its own ends.
+    pub fn is_the_programs(signature: Signature) -> bool {
+        Self::from_signature(signature)
+            .is_some_and(|call| !matches!(call.form, Form::Split | Form::StartUp | Form::Lateness))
+    }
+
     fn describe(signature: Signature) -> String {
         Self::from_signature(signature)
             .map_or_else(|| "an unknown collective".into(), |call| call.to_string())
@@ -104,6 +122,7 @@ impl fmt::Display for Call {
             Form::AlltoallvCounts => return f.write_str("alltoallv"),
             Form::Split => return f.write_str("split"),
             Form::StartUp => return f.write_str("start-up"),
+            Form::Lateness => return f.write_str("lateness"),
             _ if kind == Kind::Barrier => return f.write_str("barrier"),
             Form::Uneven => write!(f, "{kind}v({count} x {dtype} in all")?,
             Form::Even if kind.has_block_per_rank() => write!(f, "{kind}({count} x {dtype} per rank")?,

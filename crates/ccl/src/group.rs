@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use tutti_vendor::mpi::Mpi;
 
 use crate::fork::Birthplace;
+use crate::late::Tally;
 use crate::net::Team;
 use crate::shm::{Extent, Heap, Layout, Status, Visitor};
 use crate::{Error, Result, Settings};
@@ -45,6 +46,7 @@ pub(crate) struct Group {
     /// Whether all members are threads of this process.
     pub one_process: bool,
     pub heap: Arc<Heap>,
+    pub tally: Tally,
     abilities: OnceLock<Abilities>,
     failure: OnceLock<Error>,
 }
@@ -70,6 +72,7 @@ impl Group {
             one_process: members.iter().all(|member| member.signed_in_as.is_none()),
             members,
             heap,
+            tally: Tally::default(),
             abilities: OnceLock::new(),
             failure: OnceLock::new(),
         })

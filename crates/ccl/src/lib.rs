@@ -21,9 +21,9 @@ mod call;
 mod communicator;
 mod engine;
 mod error;
-
 mod fork;
 mod group;
+mod late;
 mod messages;
 mod net;
 mod protocol;
@@ -38,6 +38,7 @@ mod transport;
 
 pub use communicator::{AbortHandle, Communicator, Request};
 pub use error::{Error, Result};
+pub use late::{LateRanks, Lateness};
 pub use net::{TransportKind, open_mpi};
 pub use select::Route;
 pub use settings::{Settings, SingleCopy};

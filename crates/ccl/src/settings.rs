@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Error, Result, TransportKind};
+use crate::{Error, LateRanks, Result, TransportKind};
 
 /// How a communicator behaves. Groups made by `split` inherit it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -19,6 +19,8 @@ pub struct Settings {
     pub interface: Option<String>,
     /// A label that keeps this rank from sharing memory with those that have another. `TUTTI_HOST`.
     pub host: Option<String>,
+    /// Whether a large allreduce uses the wait for late ranks. `TUTTI_LATE`: `auto` or `off`.
+    pub late_ranks: LateRanks,
     /// Whether rank 0 says on stderr what it chooses, and why. `TUTTI_LOG=debug`.
     pub log: bool,
 }
@@ -46,6 +48,7 @@ impl Default for Settings {
             transport: None,
             interface: None,
             host: None,
+            late_ranks: LateRanks::Detect,
             log: false,
         }
     }
@@ -71,7 +74,12 @@ impl Settings {
         let log = variable("TUTTI_LOG", "debug or off", |text| {
             ["off", "debug"].iter().position(|level| level.eq_ignore_ascii_case(text))
         })?;
+        let late_ranks = variable("TUTTI_LATE", "auto or off", |text| {
+            let modes = [("auto", LateRanks::Detect), ("off", LateRanks::Ignore)];
+            modes.into_iter().find_map(|(name, mode)| name.eq_ignore_ascii_case(text).then_some(mode))
+        })?;
         Ok(Self {
+            late_ranks: late_ranks.unwrap_or(defaults.late_ranks),
             transport: transport.flatten(),
             interface: text_of("TUTTI_INTERFACE"),
             host: text_of("TUTTI_HOST"),

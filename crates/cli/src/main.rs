@@ -1,9 +1,11 @@
 //! The `tutti` command. It translates arguments and results; the work is done in the libraries.
 
 mod bench;
+mod compat;
 mod doctor;
 mod failure;
 mod files;
+mod job;
 mod launch;
 mod pinning;
 mod schedules;
@@ -39,6 +41,9 @@ enum Command {
     Simulate(simulate::Arguments),
     /// Say what this host offers, what Tutti will use, and why
     Doctor(doctor::Arguments),
+    /// Take the command line of another tool
+    #[command(subcommand)]
+    Compat(compat::Tool),
 }
 
 /// How a command other than `bench` prints.
@@ -58,6 +63,7 @@ fn main() -> ExitCode {
         Command::Show(arguments) => arguments.run(),
         Command::Simulate(arguments) => arguments.run(),
         Command::Doctor(arguments) => arguments.run(),
+        Command::Compat(tool) => tool.run(),
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }

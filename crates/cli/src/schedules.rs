@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use tutti_schedule::cost::{Candidates, Cost, Model};
-use tutti_schedule::{Algorithm, Collective, Error, Hosts, Kind, Recipe, Schedule, Verified};
+use tutti_schedule::{Algorithm, Collective, Error, Hosts, Kind, Recipe, Schedule, Verified, list_ranks};
 
 use crate::failure::{Failure, NEGATIVE, Result};
 use crate::{Format, files, named};
@@ -28,8 +28,8 @@ pub struct Plan {
     /// The number of ranks to plan for
     #[arg(short = 'n', long)]
     ranks: usize,
-    /// one-shot, two-shot, ring, recursive-doubling, halving-doubling, binomial, pipelined-tree, bruck
-    /// or pairwise [default: the cost model's choice]
+    /// one-shot, two-shot, ring, recursive-doubling, halving-doubling, binomial, pipelined-tree, bruck,
+    /// pairwise, stragglar, two-hop or late-broadcast [default: the cost model's choice]
     #[arg(long)]
     algo: Option<Algorithm>,
     /// The root, for collectives that have one [default: 0]
@@ -38,7 +38,10 @@ pub struct Plan {
     /// Plan for hosts with this many ranks each, on a network
     #[arg(long, default_value = "1", conflicts_with_all = ["chunks", "model"])]
     ranks_per_host: NonZeroUsize,
-    /// The number of chunks of a pipelined algorithm [default: 8]
+    /// The late ranks of stragglar, two-hop or late-broadcast, separated by commas [default: the last]
+    #[arg(long, value_name = "RANK", value_delimiter = ',', requires = "algo", value_parser = late_rank)]
+    late: Vec<usize>,
+    /// The number of chunks of a pipelined algorithm [default: 8, and for stragglar one less than the ranks]
     #[arg(long, requires = "algo")]
     chunks: Option<usize>,
     /// For the cost model: the bytes in a rank's largest buffer
@@ -76,6 +79,12 @@ pub struct Show {
     format: Format,
 }
 
+/// A rank. The delay that other commands take after it makes no difference to a schedule.
+fn late_rank(text: &str) -> std::result::Result<usize, String> {
+    let rank = text.trim().parse().ok().or_else(|| text.parse::<tutti_bench::Late>().ok()?.rank);
+    rank.ok_or_else(|| format!("{text:?} is not a rank"))
+}
+
 /// Hosts that are filled with consecutive ranks.
 pub fn hosts(ranks: usize, ranks_per_host: usize) -> Arc<Hosts> {
     Arc::new(Hosts::new((0..ranks).map(|rank| rank / ranks_per_host)))
@@ -103,12 +112,13 @@ impl Plan {
         } else {
             [Model::STAGED, Model::DIRECT, Model::NETWORK][self.model as usize]
         };
-        let schedule = match (self.algo, self.chunks) {
-            (Some(algorithm), Some(chunks)) => algorithm.generate_pipelined(collective, chunks)?,
-            (Some(algorithm), None) => {
-                Recipe::across(algorithm, self.collective, &hosts, true).generate(collective)?
+        let schedule = match self.algo {
+            Some(algorithm) => {
+                let recipe = Recipe::across(algorithm, self.collective, &hosts, true);
+                let recipe = if self.late.is_empty() { recipe } else { recipe.with_late(&self.late) };
+                self.chunks.into_iter().fold(recipe, Recipe::with_chunks).generate(collective)?
             }
-            (None, _) => Candidates::across(collective, &hosts)
+            None => Candidates::across(collective, &hosts)
                 .fastest(&model, block_bytes)
                 .recipe
                 .generate(collective)?,
@@ -154,6 +164,9 @@ impl Show {
         }
         writeln!(out, "{headline}")?;
         for (index, step) in schedule.steps.iter_mut().enumerate() {
+            if let Some(late) = schedule.late.as_ref().filter(|late| late.step == index) {
+                writeln!(out, "\narrival of {}", list_ranks(&late.ranks))?;
+            }
             writeln!(out, "\nstep {index}")?;
             step.transfers.sort_by_key(|transfer| {
                 (transfer.to, transfer.dst, transfer.from != transfer.to, transfer.from)
@@ -174,12 +187,17 @@ impl Summary {
     fn of(schedule: &Schedule) -> Self {
         let Schedule { name, collective, chunks, scratch, .. } = schedule;
         let (steps, transfers) = (schedule.steps.len(), schedule.transfer_count());
-        let counts =
+        let mut counts =
             format!("steps {steps}, chunks {chunks}, scratch slots {scratch}, transfers {transfers}");
-        let fields = json!({
+        let mut fields = json!({
             "name": name, "collective": collective.kind().to_string(), "ranks": collective.ranks(),
             "chunks": chunks, "steps": steps, "scratch": scratch, "transfers": transfers,
         });
+        if let (Some(late), Some(rounds)) = (&schedule.late, schedule.rounds_after_arrival()) {
+            counts += &format!(", late {}, rounds after the arrival {rounds}", list_ranks(&late.ranks));
+            fields["late_ranks"] = json!(late.ranks);
+            fields["rounds_after_arrival"] = json!(rounds);
+        }
         Self { headline: format!("{} {collective}: {counts}", name.escape_debug()), fields }
     }
 

@@ -3,11 +3,13 @@
 use std::io::{Write, stdout};
 use std::num::NonZeroUsize;
 
+use std::sync::Arc;
+
 use serde_json::json;
-use tutti_bench::Algo;
-use tutti_schedule::cost::{Candidates, Model};
-use tutti_schedule::simulate::{MAX_RANKS, Network};
-use tutti_schedule::{Algorithm, Collective, Kind, Recipe, Topology};
+use tutti_bench::{Algo, Late};
+use tutti_schedule::cost::{Candidates, Model, watches_hosts};
+use tutti_schedule::simulate::{MAX_RANKS, Network, Times};
+use tutti_schedule::{Algorithm, Collective, Hosts, Kind, Recipe, Topology};
 
 use crate::failure::{Failure, Result};
 use crate::schedules::{block_bytes, hosts};
@@ -34,6 +36,9 @@ pub struct Arguments {
     /// Bytes in a rank's largest buffer: a list such as 64,1K, or a range that doubles
     #[arg(long, visible_alias = "size", default_value = "1M", value_parser = tutti_bench::parse_sizes)]
     sizes: std::vec::Vec<usize>,
+    /// Make a rank, or a `random` one, so many milliseconds late. Separate several by commas
+    #[arg(long, value_name = "RANK:MS", value_delimiter = ',')]
+    late: Vec<Late>,
     /// The latency of a hop, in ns, us, ms or s
     #[arg(long, default_value = "10us", value_parser = seconds)]
     latency: f64,
@@ -103,7 +108,11 @@ impl Arguments {
         Ok(match &self.algo[..] {
             [] => (kind, vec![None]),
             [all] if all.eq_ignore_ascii_case("all") => {
-                (kind, Algorithm::all_for(kind).map(Algo::BuiltIn).map(Some).collect())
+                let takes = |algorithm: &Algorithm| {
+                    self.late.len() < 2
+                        || !matches!(algorithm, Algorithm::Stragglar | Algorithm::LateBroadcast)
+                };
+                (kind, Algorithm::all_for(kind).filter(takes).map(Algo::BuiltIn).map(Some).collect())
             }
             names => (
                 kind,
@@ -148,48 +157,138 @@ impl Arguments {
             network.ranks(),
             of_file.map_or(0, Collective::root).min(network.ranks() - 1),
         )?;
-        let hosts = hosts(network.ranks(), network.ranks_per_node);
+        let late = if self.late.is_empty() {
+            Vec::new()
+        } else {
+            Late::ranks(&self.late, network.ranks(), 0).map_err(Failure::usage)?
+        };
+        let delay = self.late.iter().map(|late| late.delay.as_secs_f64()).reduce(f64::max);
+        let scene =
+            Scene { hosts: hosts(network.ranks(), network.ranks_per_node), network, collective, late, delay };
 
         let mut results = Vec::new();
         for (&bytes, subject) in
             self.sizes.iter().flat_map(|bytes| subjects.iter().map(move |subject| (bytes, subject)))
         {
-            let block = block_bytes(collective, bytes);
-            let time = |recipe: Recipe| {
-                Ok::<_, Failure>((recipe.to_string(), network.time_recipe(&recipe, collective, block)?))
-            };
-            let (name, seconds) = match subject {
-                Some(Algo::Schedule(schedule)) if schedule.collective != collective => {
-                    return Err(Failure::usage(format!(
-                        "the schedule is for {}, not {collective}",
-                        schedule.collective
-                    )));
-                }
-                Some(Algo::Schedule(schedule)) => {
-                    (schedule.name.clone(), network.time_schedule(schedule, block)?)
-                }
-                Some(Algo::BuiltIn(algorithm)) => time(Recipe::across(*algorithm, kind, &hosts, true))?,
-                None => time(Candidates::across(collective, &hosts).fastest(&Model::NETWORK, block).recipe)?,
-            };
+            let outcome = scene.predict(subject.as_ref(), bytes)?;
             if self.format == Format::Text {
                 if results.is_empty() {
+                    let late = if delay.is_some() { "  after late (us)  break-even (us)" } else { "" };
                     writeln!(
                         stdout(),
-                        "{collective}, {}\n        bytes       time (us)  algorithm",
-                        network.topology
+                        "{collective}, {}\n        bytes       time (us){late}  algorithm",
+                        scene.network.topology
                     )?;
                 }
-                writeln!(stdout(), "{bytes:>13} {:>15.1}  {}", seconds * 1e6, name.escape_debug())?;
+                writeln!(stdout(), "{outcome}")?;
             }
-            results.push(json!({"collective": kind.to_string(), "algo": name, "ranks": network.ranks(), "bytes": bytes, "time_us": seconds * 1e6}));
+            results.push(outcome);
         }
         if self.format == Format::Json {
             writeln!(
                 stdout(),
                 "{:#}",
-                json!({"topology": network.topology.to_string(), "results": results})
+                json!({"topology": scene.network.topology.to_string(), "results": results})
             )?;
         }
         Ok(())
+    }
+}
+
+struct Scene {
+    network: Network,
+    hosts: Arc<Hosts>,
+    collective: Collective,
+    late: Vec<usize>,
+    /// Of the last of them, in seconds.
+    delay: Option<f64>,
+}
+
+#[derive(serde::Serialize)]
+struct Outcome {
+    collective: String,
+    algo: String,
+    ranks: usize,
+    bytes: usize,
+    time_us: f64,
+    #[serde(flatten)]
+    late: Option<LateOutcome>,
+}
+
+#[derive(serde::Serialize)]
+struct LateOutcome {
+    after_late_us: f64,
+    /// `None` if no delay makes the algorithm faster than the ordinary one.
+    break_even_us: Option<f64>,
+}
+
+impl Scene {
+    fn time(&self, mut recipe: Recipe, block: usize) -> Result<(String, Times)> {
+        if recipe.algorithm.expects_late_ranks() && !self.late.is_empty() {
+            recipe = recipe.with_late(&self.late);
+        }
+        Ok((recipe.to_string(), self.network.time_recipe(&recipe, self.collective, block)?))
+    }
+
+    fn predict(&self, subject: Option<&Algo>, bytes: usize) -> Result<Outcome> {
+        let Self { collective, ref hosts, ref late, .. } = *self;
+        let (kind, block) = (collective.kind(), block_bytes(collective, bytes));
+        let candidates = || Candidates::across(collective, hosts);
+        let watched = kind == Kind::Allreduce && watches_hosts(hosts.count(), block);
+        let (algo, mut times) = match subject {
+            Some(Algo::Schedule(schedule)) if schedule.collective != collective => {
+                return Err(Failure::usage(format!(
+                    "the schedule is for {}, not {collective}",
+                    schedule.collective
+                )));
+            }
+            Some(Algo::Schedule(schedule)) => {
+                (schedule.name.clone(), self.network.time_schedule(schedule, block)?)
+            }
+            Some(Algo::BuiltIn(algorithm)) => {
+                self.time(Recipe::across(*algorithm, kind, hosts, true), block)?
+            }
+            None if watched && self.delay > Some(0.0) && hosts.early_hosts(late) > hosts.count() / 2 => {
+                self.time(Recipe::across(Algorithm::TwoHop, kind, hosts, true), block)?
+            }
+            None => self.time(
+                candidates().fastest(&Model { fixed_order: watched, ..Model::NETWORK }, block).recipe,
+                block,
+            )?,
+        };
+        // A schedule that expects other ranks to be late cannot begin without these.
+        if let Some(Algo::Schedule(schedule)) = subject
+            && schedule
+                .late
+                .as_ref()
+                .is_some_and(|expected| !late.iter().all(|rank| expected.ranks.contains(rank)))
+        {
+            times = Times { early: 0.0, late: times.after_arrival(0.0) };
+        }
+        let (delay, mut late) = (self.delay.unwrap_or(0.0), None);
+        if self.delay.is_some() {
+            let (_, ordinary) = self.time(candidates().fastest(&Model::NETWORK, block).recipe, block)?;
+            let break_even = times.break_even(ordinary).filter(|_| times.early > 0.0);
+            late = Some(LateOutcome {
+                after_late_us: times.after_arrival(delay) * 1e6,
+                break_even_us: break_even.map(|delay| delay * 1e6),
+            });
+        }
+        let time_us = (delay + times.after_arrival(delay)) * 1e6;
+        Ok(Outcome { collective: kind.to_string(), algo, ranks: collective.ranks(), bytes, time_us, late })
+    }
+}
+
+impl std::fmt::Display for Outcome {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:>13} {:>15.1}", self.bytes, self.time_us)?;
+        if let Some(LateOutcome { after_late_us, break_even_us }) = self.late {
+            write!(
+                f,
+                " {after_late_us:>16.1} {:>16}",
+                break_even_us.map_or("none".into(), |time| format!("{time:.1}"))
+            )?;
+        }
+        write!(f, "  {}", self.algo.escape_debug())
     }
 }

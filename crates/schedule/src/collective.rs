@@ -160,21 +160,26 @@ impl Collective {
     }
 
     /// For each rank, whether it is among `late`. Some rank must be, and some must not.
-pub fn mark_late(self, late: &[usize]) -> Result<Vec<bool>, Error> {
-let mut marks = vec![false; self.ranks];
-for &rank in late {
-let out_of_range = || Error::Invalid(format!("late rank {rank} is out of range: ranks are 0 to {}", self.ranks - 1));
-if std::mem::replace(marks.get_mut(rank).ok_or_else(out_of_range)?, true) {
-return Err(Error::Invalid(format!("late rank {rank} is named twice")));
-}
-}
-if late.is_empty() || late.len() == self.ranks {
-return Err(Error::Invalid(format!("of {} rank(s), some must be late and some early", self.ranks)));
-}
-Ok(marks)
-}
+    pub fn mark_late(self, late: &[usize]) -> Result<Vec<bool>, Error> {
+        let mut marks = vec![false; self.ranks];
+        for &rank in late {
+            let out_of_range = || {
+                Error::Invalid(format!("late rank {rank} is out of range: ranks are 0 to {}", self.ranks - 1))
+            };
+            if std::mem::replace(marks.get_mut(rank).ok_or_else(out_of_range)?, true) {
+                return Err(Error::Invalid(format!("late rank {rank} is named twice")));
+            }
+        }
+        if late.is_empty() || late.len() == self.ranks {
+            return Err(Error::Invalid(format!(
+                "of {} rank(s), some must be late and some early",
+                self.ranks
+            )));
+        }
+        Ok(marks)
+    }
 
-/// Names a chunk of a block for a message.
+    /// Names a chunk of a block for a message.
     pub(crate) fn describe(self, block_id: usize, chunk: usize) -> String {
         match self.kind {
             Kind::Alltoall => {

@@ -27,8 +27,8 @@ pub struct Model {
     /// Whether allreduce, reduce and reduce_scatter must make each sum in one place. Such algorithms all
     /// add in one order, and send no partial sums.
     pub direct_sums: bool,
-/// Whether an allreduce must add in that order, as halving and doubling also does on a power of two.
-pub fixed_order: bool,
+    /// Whether an allreduce must add in that order, as halving and doubling also does on a power of two.
+    pub fixed_order: bool,
 }
 
 impl Model {
@@ -42,7 +42,7 @@ impl Model {
         congestion: 0.0,
         segment: None,
         direct_sums: true,
-fixed_order: false,
+        fixed_order: false,
     };
 
     /// Ranks that read and write each other's buffers. A second step costs nothing here, because
@@ -59,7 +59,7 @@ fixed_order: false,
         congestion: 0.1,
         segment: Some(128 << 10),
         direct_sums: false,
-fixed_order: false,
+        fixed_order: false,
     };
 }
 
@@ -200,8 +200,8 @@ fn loads(schedule: &Schedule, step: usize, only: Option<u32>) -> impl Iterator<I
 #[derive(Debug, Clone)]
 pub struct Candidates {
     kind: Kind,
-ranks: usize,
-costs: Vec<(Algorithm, Cost)>,
+    ranks: usize,
+    costs: Vec<(Algorithm, Cost)>,
     /// Set if the costs are those among hosts.
     hosts: Option<Arc<Hosts>>,
 }
@@ -223,8 +223,11 @@ impl Candidates {
         let estimate = |algorithm| Some((algorithm, Cost::estimate(algorithm, collective)?));
         Self {
             kind: collective.kind(),
-ranks: collective.ranks(),
-            costs: Algorithm::all_for(collective.kind()).filter(|algorithm| !algorithm.expects_late_ranks()).filter_map(estimate).collect(),
+            ranks: collective.ranks(),
+            costs: Algorithm::all_for(collective.kind())
+                .filter(|algorithm| !algorithm.expects_late_ranks())
+                .filter_map(estimate)
+                .collect(),
             hosts: None,
         }
     }
@@ -248,12 +251,10 @@ ranks: collective.ranks(),
             .map_or(1, |hosts| hosts.most_ranks());
         let restricted =
             model.direct_sums && matches!(self.kind, Kind::Allreduce | Kind::Reduce | Kind::ReduceScatter);
-        let allowed = move |(algorithm, _): &&(Algorithm, Cost)| {
-            match algorithm {
-Algorithm::OneShot | Algorithm::TwoShot => true,
-Algorithm::HalvingDoubling if self.ranks.is_power_of_two() => !restricted,
-_ => !restricted && !model.fixed_order,
-}
+        let allowed = move |(algorithm, _): &&(Algorithm, Cost)| match algorithm {
+            Algorithm::OneShot | Algorithm::TwoShot => true,
+            Algorithm::HalvingDoubling if self.ranks.is_power_of_two() => !restricted,
+            _ => !restricted && !model.fixed_order,
         };
         self.costs.iter().filter(allowed).map(move |&(algorithm, cost)| {
             let across = |hosts| Recipe::across(algorithm, self.kind, hosts, block_bytes >= SPREAD_FROM);
@@ -272,9 +273,10 @@ _ => !restricted && !model.fixed_order,
 /// The chunks with which StragglAR ends soonest after the arrival. More of them shorten the last
 /// rounds, in which the late rank's link is idle, and each costs a round.
 pub fn stragglar_chunks(ranks: usize, model: &Model, bytes: usize) -> usize {
-let (early, idle_rounds) = ((ranks - 1).max(1), f64::from(ranks.next_power_of_two().ilog2()) - 1.0);
-let best = (idle_rounds.max(0.0) * bytes as f64 * model.per_byte / (model.per_step + model.per_message)).sqrt();
-((best / early as f64).round() as usize).clamp(1, (1024 / early).max(1)) * early
+    let (early, idle_rounds) = ((ranks - 1).max(1), f64::from(ranks.next_power_of_two().ilog2()) - 1.0);
+    let best =
+        (idle_rounds.max(0.0) * bytes as f64 * model.per_byte / (model.per_step + model.per_message)).sqrt();
+    ((best / early as f64).round() as usize).clamp(1, (1024 / early).max(1)) * early
 }
 
 /// The bytes of a message on a network, for a rank's largest buffer of `buffer_bytes`. Small ones
@@ -287,4 +289,10 @@ pub fn network_segment(buffer_bytes: usize, hosts: usize) -> usize {
 /// segment of every chunk is never made up.
 pub fn late_segment(buffer_bytes: usize, hosts: usize) -> usize {
     (buffer_bytes / (64 * hosts)).clamp(20 << 10, 1 << 20)
+}
+
+/// Whether an allreduce of so many bytes among so many hosts looks out for late ones. From this size on
+/// their votes cost little. There cannot be many, because in two-hop each talks to all others.
+pub fn watches_hosts(hosts: usize, bytes: usize) -> bool {
+    (3..=32).contains(&hosts) && bytes >= hosts << 20
 }

@@ -54,9 +54,9 @@ pub enum Flaw {
     #[error("there is no such rank")]
     NoSuchRank,
     /// The rank is late, and arrives at this step.
-#[error("this rank is late, and arrives only at step {0}")]
-Absent(usize),
-/// The slot does not exist; the buffer has this many.
+    #[error("this rank is late, and arrives only at step {0}")]
+    Absent(usize),
+    /// The slot does not exist; the buffer has this many.
     #[error("this rank's buffer has only {0} chunks")]
     NoSuchSlot(usize),
     /// Inputs are read-only.

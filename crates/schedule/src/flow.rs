@@ -25,8 +25,8 @@ pub(crate) struct Value {
     /// For an input, its block within the input buffer.
     pub input_block: Option<u32>,
     /// For an input of a late half that is on a shelf, its index there.
-pub kept: Option<u32>,
-/// For a result, its block within the output buffer.
+    pub kept: Option<u32>,
+    /// For a result, its block within the output buffer.
     pub output_block: Option<u32>,
     pub operands: Range<u32>,
 }

@@ -2,7 +2,7 @@
 
 use std::hash::Hash;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{Collective, Error};
 
@@ -45,6 +45,11 @@ impl Hosts {
     /// The number of ranks on the fullest host.
     pub fn most_ranks(&self) -> usize {
         self.members.iter().map(Vec::len).max().unwrap_or(0)
+    }
+
+    /// The number of hosts that have none of these ranks.
+    pub fn early_hosts(&self, late: &[usize]) -> usize {
+        self.count() - late.iter().map(|&rank| self.host_of(rank)).collect::<FxHashSet<_>>().len()
     }
 
     pub(crate) fn fewest_ranks(&self) -> usize {

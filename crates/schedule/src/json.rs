@@ -35,8 +35,8 @@ struct File {
     chunks: usize,
     #[serde(default)]
     scratch: usize,
-late: Option<Arrival>,
-steps: Vec<FileStep>,
+    late: Option<Arrival>,
+    steps: Vec<FileStep>,
 }
 
 #[derive(Deserialize)]
@@ -96,7 +96,7 @@ impl Schedule {
             collective: Collective::rooted(file.collective, file.ranks, file.root)?,
             chunks: file.chunks,
             scratch: file.scratch,
-late: file.late,
+            late: file.late,
             steps: file.steps.into_iter().map(step).collect(),
         })
     }
@@ -115,10 +115,11 @@ late: file.late,
         writeln!(out, "  \"name\": {},", serde_json::Value::from(name.as_str()))?;
         writeln!(out, "  \"collective\": \"{}\",\n  \"ranks\": {},", collective.kind(), collective.ranks())?;
         if collective.kind().is_rooted() {
-            writeln!(out, "  \"root\": {},", collective.root())?; }
-if let Some(Arrival { ranks, step }) = late {
-writeln!(out, "  \"late\": {{\"ranks\": {ranks:?}, \"step\": {step}}},")?;
-}
+            writeln!(out, "  \"root\": {},", collective.root())?;
+        }
+        if let Some(Arrival { ranks, step }) = late {
+            writeln!(out, "  \"late\": {{\"ranks\": {ranks:?}, \"step\": {step}}},")?;
+        }
         write!(out, "  \"chunks\": {chunks},\n  \"scratch\": {scratch},\n  \"steps\": [")?;
         for (index, step) in steps.iter().enumerate() {
             write!(out, "{}\n    {{\"transfers\": [", comma(index))?;

@@ -21,19 +21,19 @@ pub struct Schedule {
     /// The number of scratch slots on each rank.
     pub scratch: usize,
     /// The steps, in order.
-pub steps: Vec<Step>,
-/// The ranks that take no part in the first steps, if the schedule is made for some to be late.
-pub late: Option<Arrival>,
+    pub steps: Vec<Step>,
+    /// The ranks that take no part in the first steps, if the schedule is made for some to be late.
+    pub late: Option<Arrival>,
 }
 
 /// When late ranks join a schedule.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Deserialize)]
 #[serde(deny_unknown_fields, expecting = "the late ranks and the step at which they arrive")]
 pub struct Arrival {
-/// The late ranks.
-pub ranks: Vec<usize>,
-/// The first step in which they may send or receive.
-pub step: usize,
+    /// The late ranks.
+    pub ranks: Vec<usize>,
+    /// The first step in which they may send or receive.
+    pub step: usize,
 }
 
 /// Transfers that can all happen at the same time.
@@ -106,11 +106,11 @@ impl Schedule {
         }
     }
     /// The steps from the arrival on, if there is one.
-pub fn rounds_after_arrival(&self) -> Option<usize> {
-self.late.as_ref().map(|late| self.steps.len().saturating_sub(late.step))
-}
+    pub fn rounds_after_arrival(&self) -> Option<usize> {
+        self.late.as_ref().map(|late| self.steps.len().saturating_sub(late.step))
+    }
 
-/// The number of transfers in all steps.
+    /// The number of transfers in all steps.
     pub fn transfer_count(&self) -> usize {
         self.steps.iter().map(|step| step.transfers.len()).sum()
     }

@@ -61,9 +61,9 @@ struct Simulation<'a> {
     /// For each destination that has been needed, every node's next hop and that link's width.
     routes: Vec<Vec<(u16, u16)>>,
     hops: usize,
-/// Whether all chunks flow side by side, so that a transfer waits only for the first segments of all.
-streams: bool,
-end: f64,
+    /// Whether all chunks flow side by side, so that a transfer waits only for the first segments of all.
+    streams: bool,
+    end: f64,
 }
 
 impl Network {
@@ -73,7 +73,12 @@ impl Network {
     }
 
     /// How long a built-in algorithm takes, for blocks of this many bytes.
-    pub fn time_recipe(&self, recipe: &Recipe, collective: Collective, block_bytes: usize) -> Result<Times, Error> {
+    pub fn time_recipe(
+        &self,
+        recipe: &Recipe,
+        collective: Collective,
+        block_bytes: usize,
+    ) -> Result<Times, Error> {
         let mut halves = Halves::new(self, collective, block_bytes)?;
         if recipe.algorithm.expects_late_ranks() {
             halves.arrival = recipe.generate_part(collective, 0)?.late.map_or(0, |late| late.step);
@@ -84,7 +89,11 @@ impl Network {
     }
 
     /// How long a verified schedule takes, for blocks of this many bytes.
-    pub fn time_schedule(&self, schedule: &crate::Verified<Schedule>, block_bytes: usize) -> Result<Times, Error> {
+    pub fn time_schedule(
+        &self,
+        schedule: &crate::Verified<Schedule>,
+        block_bytes: usize,
+    ) -> Result<Times, Error> {
         let mut halves = Halves::new(self, schedule.collective, block_bytes)?;
         halves.arrival = schedule.late.as_ref().map_or(0, |late| late.step);
         schedule.visit(|step, chunks, transfer| halves.transfer(step, chunks, transfer));
@@ -172,7 +181,7 @@ impl<'a> Simulation<'a> {
             links: FxHashMap::default(),
             routes: vec![Vec::new(); nodes],
             hops: 0,
-streams: false,
+            streams: false,
             end: 0.0,
         })
     }
@@ -185,8 +194,13 @@ streams: false,
             )));
         }
         let (nodes, bytes) = (self.network.topology.nodes(), self.block_bytes);
-let first_segments = bytes.min(((nodes - 1) * late_segment(bytes as usize, nodes)) as f64);
-Ok(self.end + if self.streams && nodes > 1 { first_segments / self.network.bandwidth + self.network.latency } else { 0.0 })
+        let first_segments = bytes.min(((nodes - 1) * late_segment(bytes as usize, nodes)) as f64);
+        Ok(self.end
+            + if self.streams && nodes > 1 {
+                first_segments / self.network.bandwidth + self.network.latency
+            } else {
+                0.0
+            })
     }
 
     fn slot(&mut self, rank: u32, slot: Slot) -> &mut SlotTimes {

@@ -19,9 +19,9 @@ use crate::{Action, Error, Flaw, Rejection, Schedule, Slot, Transfer, limits};
 pub struct Verified<S = Schedule> {
     schedule: S,
     pub(crate) flow: Flow,
-/// By rank, if the schedule has an arrival.
-pub(crate) shelves: Vec<Shelf>,
-same_bits: bool,
+    /// By rank, if the schedule has an arrival.
+    pub(crate) shelves: Vec<Shelf>,
+    same_bits: bool,
     fingerprint: u64,
 }
 
@@ -87,11 +87,11 @@ struct SymbolicRun<'a> {
     sum_of: Vec<SumId>,
     /// What each slot holds, and the step that wrote it.
     held: FxHashMap<Site, (ValueId, u32)>,
-/// For each rank, whether it is late. Empty if none is.
-is_late: Vec<bool>,
-arrival: usize,
-/// What early ranks use after the arrival, and have had from before.
-kept: Vec<(ValueId, Slot)>,
+    /// For each rank, whether it is late. Empty if none is.
+    is_late: Vec<bool>,
+    arrival: usize,
+    /// What early ranks use after the arrival, and have had from before.
+    kept: Vec<(ValueId, Slot)>,
 }
 
 impl<'a> SymbolicRun<'a> {
@@ -100,7 +100,11 @@ impl<'a> SymbolicRun<'a> {
         let (is_late, arrival) = match &schedule.late {
             None => (Vec::new(), 0),
             Some(late) if late.step >= steps => {
-                return Err(Error::Invalid(format!("the late ranks arrive at step {}, but the last is {}", late.step, steps - 1)));
+                return Err(Error::Invalid(format!(
+                    "the late ranks arrive at step {}, but the last is {}",
+                    late.step,
+                    steps - 1
+                )));
             }
             Some(late) => (schedule.collective.mark_late(&late.ranks)?, late.step),
         };
@@ -122,7 +126,7 @@ impl<'a> SymbolicRun<'a> {
                 return Err(reject(source, step, self.why_unwritten(source, transfers)));
             };
             self.note_use(source, step);
-arrivals.push((target, transfer.action, value));
+            arrivals.push((target, transfer.action, value));
         }
         arrivals.sort_by_key(|&(target, ..)| target);
         let mut operands = Vec::new();
@@ -132,8 +136,9 @@ arrivals.push((target, transfer.action, value));
             operands.extend(group.iter().map(|&(.., value)| value));
             let value = self
                 .surviving_value(target, group.iter().map(|&(_, action, _)| action))
-                .and_then(|survivor| { survivor.inspect(|_| self.note_use(target, step));
-operands.extend(survivor);
+                .and_then(|survivor| {
+                    survivor.inspect(|_| self.note_use(target, step));
+                    operands.extend(survivor);
                     self.combine(target.0, step, &mut operands)
                 })
                 .map_err(|flaw| reject(target, step, flaw))?;
@@ -144,33 +149,38 @@ operands.extend(survivor);
     }
 
     fn note_use(&mut self, site @ (rank, slot): Site, step: usize) {
-if step >= self.arrival && self.is_late.get(rank as usize) == Some(&false) {
-let (value, written) = self.held[&site];
-if matches!(slot, Slot::Input(_)) || (written as usize) < self.arrival {
-self.kept.push((value, slot));
-}
-}
-}
+        if step >= self.arrival && self.is_late.get(rank as usize) == Some(&false) {
+            let (value, written) = self.held[&site];
+            if matches!(slot, Slot::Input(_)) || (written as usize) < self.arrival {
+                self.kept.push((value, slot));
+            }
+        }
+    }
 
-fn shelves(&mut self) -> Vec<Shelf> {
-let mut shelves = vec![Shelf::default(); self.is_late.len()];
-self.kept.sort_unstable_by_key(|&(value, slot)| (self.flow.values[value as usize].contributions == 1, value, slot));
-self.kept.dedup();
-for uses in self.kept.chunk_by(|a, b| a.0 == b.0) {
-let (value, slots) = (uses[0].0, uses.iter().map(|&(_, slot)| slot).collect());
-let Value { rank, piece, contributions, .. } = self.flow.values[value as usize];
-let lowest = self.sums.lowest_rank(self.sum(value));
-shelves[rank as usize].0.push(Kept { chunk: piece.chunk, contributions, lowest, value, slots });
-}
-shelves
-}
+    fn shelves(&mut self) -> Vec<Shelf> {
+        let mut shelves = vec![Shelf::default(); self.is_late.len()];
+        self.kept.sort_unstable_by_key(|&(value, slot)| {
+            (self.flow.values[value as usize].contributions == 1, value, slot)
+        });
+        self.kept.dedup();
+        for uses in self.kept.chunk_by(|a, b| a.0 == b.0) {
+            let (value, slots) = (uses[0].0, uses.iter().map(|&(_, slot)| slot).collect());
+            let Value { rank, piece, contributions, .. } = self.flow.values[value as usize];
+            let lowest = self.sums.lowest_rank(self.sum(value));
+            shelves[rank as usize].0.push(Kept { chunk: piece.chunk, contributions, lowest, value, slots });
+        }
+        shelves
+    }
 
-fn check_exists(&self, (rank, slot): Site, step: usize) -> Result<(), Flaw> {
+    fn check_exists(&self, (rank, slot): Site, step: usize) -> Result<(), Flaw> {
         let Schedule { collective, chunks, scratch, .. } = *self.schedule;
         let rank = rank as usize;
         if rank >= collective.ranks() {
-            return Err(Flaw::NoSuchRank); }
-if step < self.arrival && self.is_late[rank] { return Err(Flaw::Absent(self.arrival)); }
+            return Err(Flaw::NoSuchRank);
+        }
+        if step < self.arrival && self.is_late[rank] {
+            return Err(Flaw::Absent(self.arrival));
+        }
         let slots = match slot {
             Slot::Input(_) => collective.input_blocks(rank) * chunks,
             Slot::Output(_) => collective.output_blocks(rank) * chunks,
@@ -275,7 +285,7 @@ if step < self.arrival && self.is_late[rank] { return Err(Flaw::Absent(self.arri
             piece,
             contributions,
             input_block: None,
-kept: None,
+            kept: None,
             output_block: None,
             operands: start..self.flow.operands.len() as u32,
         });

@@ -3,7 +3,7 @@
 mod gpu;
 mod host;
 
-use tutti_ccl::Communicator;
+use tutti_ccl::{Communicator, LateRanks};
 use tutti_vendor::mpi::Mpi;
 
 use crate::Result;
@@ -23,7 +23,8 @@ pub(crate) trait Contender<T> {
 
 /// The libraries of a run.
 pub(crate) struct Libraries<'a> {
-    comm: &'a Communicator,
+    pub comm: &'a Communicator,
+    ordinary: Option<Communicator>,
     pub mpi: Option<&'static Mpi>,
     pub gpu: Option<Gpu<'a>>,
 }
@@ -32,7 +33,15 @@ impl<'a> Libraries<'a> {
     pub fn open(comm: &'a Communicator, config: &Config) -> Result<Self> {
         let mpi = config.open_mpi()?;
         let gpu = (config.memory == Memory::Cuda).then(|| Gpu::open(comm)).transpose()?;
-        Ok(Self { comm, mpi, gpu })
+        let ordinary =
+            config.backends.contains(&Backend::Ordinary).then(|| comm.split(0, comm.rank())).transpose()?;
+        ordinary.iter().try_for_each(|ordinary| ordinary.expect_late(LateRanks::Ignore))?;
+        // An algorithm that is made for late ranks is told them, as its authors do.
+        let known: Option<Vec<_>> = config.late.iter().map(|late| late.rank).collect();
+        if let (Some(Algo::BuiltIn(_)), Some(known @ [_, ..])) = (&config.algo, known.as_deref()) {
+            comm.expect_late(LateRanks::Known(known.into()))?;
+        }
+        Ok(Self { comm, ordinary, mpi, gpu })
     }
 
     pub fn contender<T: Number>(
@@ -44,6 +53,9 @@ impl<'a> Libraries<'a> {
         let (comm, shared) = (self.comm, config.memory == Memory::Shared);
         if let (Backend::Mpi, Some(mpi)) = (backend, &self.mpi) {
             return host::mpi(mpi, case, shared);
+        }
+        if let (Backend::Ordinary, Some(ordinary)) = (backend, &self.ordinary) {
+            return host::tutti(ordinary, case, shared, false);
         }
         match &config.algo {
             Some(Algo::BuiltIn(algorithm)) => comm.use_algorithm(case.kind(), *algorithm)?,

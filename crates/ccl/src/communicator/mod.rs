@@ -2,6 +2,7 @@
 
 mod background;
 mod collectives;
+mod late;
 mod messages;
 mod request;
 mod uneven;
@@ -296,7 +297,7 @@ impl Communicator {
 
     fn choose(&self, kind: Kind, source: Option<Source>) -> Result<()> {
         self.with_engine(|engine| {
-            engine.choose(kind, source);
+            engine.steer(kind, |selector| selector.choose(kind, source));
             Ok(())
         })
     }
@@ -332,6 +333,7 @@ impl Communicator {
             output: output.as_mut_ptr().cast(),
             lengths: (input.len(), output.len()),
             in_place: false,
+            shelf: std::ptr::null_mut(),
         };
         // SAFETY: both are borrowed for the call, so they are valid and apart. Inputs are only read.
         self.with_engine(|engine| unsafe { engine.run(&call, counts, &buffers) }.map_err(|error| *error))
@@ -361,6 +363,7 @@ impl Communicator {
             output: start.wrapping_add(output.start).cast(),
             lengths: (input.len(), output.len()),
             in_place: true,
+            shelf: std::ptr::null_mut(),
         };
         // SAFETY: both ranges lie in `data`, which is borrowed for the call, as the collective aliases them.
         self.with_engine(|engine| unsafe { engine.run(&call, counts, &buffers) }.map_err(|error| *error))?;

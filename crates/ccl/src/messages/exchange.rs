@@ -193,8 +193,10 @@ impl Exchange {
             let Message { peer, tag, dtype, buffer, bytes, .. } = operation.message;
             let blocked_in_round = &mut self.peers.entry(peer).or_default().blocked_in_round;
             while !operation.is_done() && *blocked_in_round != self.round {
-                let (transport, envelope) =
-                    (self.router.to(group, peer), Envelope { bytes, words: [tag.into(), dtype as u64, 0] });
+                let (transport, envelope) = (
+                    self.router.to(group, peer),
+                    Envelope { bytes, words: [tag.into(), dtype as u64, 0, 0] },
+                );
                 let (progress, next) = match operation.stage {
                     Stage::Open => {
                         // SAFETY: `post` vouches for the buffer.
@@ -264,7 +266,7 @@ impl Exchange {
     fn admit(
         &mut self,
         peer: usize,
-        &Envelope { bytes, words: [tag, dtype, _] }: &Envelope,
+        &Envelope { bytes, words: [tag, dtype, ..] }: &Envelope,
     ) -> Result<Arrival> {
         let dtype = DType::VARIANTS[dtype as usize % DType::VARIANTS.len()];
         let sent = Message {

@@ -34,6 +34,13 @@ fn reaches(flag: u64, goal: u64) -> bool {
 }
 
 impl Header {
+    /// Valid once the frame is seen to be open.
+    #[inline]
+    pub fn signature(&self) -> Signature {
+        let word = |index: usize| Signature::from(self.signature[index].load(Ordering::Relaxed));
+        word(0) | word(1) << 64
+    }
+
     pub fn has_opened(&self, frame: u64) -> bool {
         reaches(self.flag.load(Ordering::Acquire), flag_of(frame, 0))
     }
@@ -46,6 +53,8 @@ pub(crate) struct Frame {
     /// The call's position among the communicator's calls.
     pub sequence: u64,
     pub signature: Signature,
+    /// Whether the call has had a frame before this one.
+    pub continues: bool,
 }
 
 /// The memory that a group shares, and its way of waiting.
@@ -108,7 +117,7 @@ impl Cursor {
         if self.strangers > 0 {
             self.unchecked = Some(self.frame);
         }
-        self.frame = Frame { number: self.frame.number + 1, sequence, signature };
+        self.frame = Frame { number: self.frame.number + 1, sequence, signature, continues: false };
         self.strangers = self.seen.len() - 1;
     }
 
@@ -116,6 +125,7 @@ impl Cursor {
     #[inline]
     pub fn open_next(&mut self) {
         self.open(self.frame.sequence, self.frame.signature);
+        self.frame.continues = true;
     }
 
     /// Publishes a mark, and with it all that this rank has written.
@@ -213,9 +223,7 @@ impl Cursor {
                 if reaches(flag, opened) {
                     // Checked before the mark is reached, because another call may never reach it.
                     if !reaches(self.seen[rank], opened) {
-                        let word =
-                            |index: usize| Signature::from(header.signature[index].load(Ordering::Relaxed));
-                        let theirs = word(0) | word(1) << 64;
+                        let theirs = header.signature();
                         if theirs != signature {
                             return Err(board.mismatch(&frame_of(self), rank, theirs));
                         }

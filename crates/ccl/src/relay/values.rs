@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 /// What travels with a value.
 #[derive(Default, Clone, Copy)]
-pub(super) struct Cargo {
+pub(crate) struct Cargo {
     pub bytes: usize,
     /// How many ranks are summed in it, and the lowest of them.
     pub contributions: u32,
@@ -47,7 +47,7 @@ struct Held {
 #[derive(Clone, Copy)]
 enum Work {
     Sum,
-    /// Copies a result to the output.
+    /// Copies a value to the output or the shelf.
     Store,
 }
 
@@ -57,6 +57,7 @@ pub(super) struct Values {
     held: Vec<Held>,
     segments: Range<usize>,
     output: *mut u8,
+    shelf: *mut u8,
     in_place: bool,
     /// The newest comes first, so that sums do not wait behind copies.
     work: Vec<(Work, usize, usize)>,
@@ -70,26 +71,32 @@ pub(super) struct Values {
 
 impl Values {
     pub fn begin(&mut self, plan: &Itinerary, own: &Buffers, rank: usize, segments: Range<usize>) {
-        (self.segments, self.output, self.in_place) = (segments, own.output, own.in_place);
+        (self.segments, self.output, self.shelf, self.in_place) =
+            (segments, own.output, own.shelf, own.in_place);
         self.held.clear();
         for value in &plan.relay().values {
             let missing = if let Origin::Sum(operands) = &value.origin { operands.len() } else { 0 };
-            let readers = value.readers + usize::from(value.output.is_some());
+            let readers = value.readers + usize::from(value.is_stored());
             self.held.extend(self.segments.clone().map(|_| Held { missing, readers, ..Held::default() }));
         }
-        let inputs = plan
-            .relay()
-            .values
-            .iter()
-            .enumerate()
-            .filter(|(_, value)| matches!(value.origin, Origin::Input(_)));
-        let lanes = self.lanes();
-        for (value, lane) in inputs.flat_map(|(value, _)| (0..lanes).map(move |lane| (value, lane))) {
-            let (offset, bytes) = self.part(plan, &plan.ranges[value][0], lane);
-            let held = self.at(value, lane);
-            (held.start, held.cargo) =
-                (own.input.wrapping_add(offset), Cargo { bytes, contributions: 1, lowest: rank as u32 });
-            self.arrived(plan, value, lane);
+        for (value, about) in plan.relay().values.iter().enumerate() {
+            for lane in 0..self.lanes() {
+                let range = &plan.ranges[value][0];
+                let ((span, count), contributions, lowest) = match about.origin {
+                    Origin::Input(_) => (self.in_buffer(plan, own.input, range, lane), 1, rank as u32),
+                    Origin::Shelf(index) => {
+                        let kept = &plan.relay().shelf.0[index];
+                        (self.on_shelf(plan, index, range, lane), kept.contributions, kept.lowest)
+                    }
+                    _ => break,
+                };
+                let held = self.at(value, lane);
+                (held.start, held.cargo) = (
+                    span.start,
+                    Cargo { bytes: count * plan.reducer.width(span.partial), contributions, lowest },
+                );
+                self.arrived(plan, value, lane);
+            }
         }
     }
 
@@ -109,11 +116,35 @@ impl Values {
         &mut self.held[value * self.segments.len() + lane]
     }
 
-    /// The offset and bytes of a lane's segment of a chunk.
-    fn part(&self, plan: &Itinerary, chunk: &Range<usize>, lane: usize) -> (usize, usize) {
-        let start = (chunk.start + (self.segments.start + lane) * plan.segment_len).min(chunk.end);
-        let element = plan.reducer.width(false);
-        (start * element, plan.segment_len.min(chunk.end - start) * element)
+    /// A lane's segment of a chunk that begins at `start`, and its number of elements.
+    fn segment(&self, plan: &Itinerary, start: Span, chunk_len: usize, lane: usize) -> (Span, usize) {
+        let skipped = ((self.segments.start + lane) * plan.segment_len).min(chunk_len);
+        (plan.reducer.advance(start, skipped), plan.segment_len.min(chunk_len - skipped))
+    }
+
+    fn in_buffer(
+        &self,
+        plan: &Itinerary,
+        buffer: *mut u8,
+        chunk: &Range<usize>,
+        lane: usize,
+    ) -> (Span, usize) {
+        self.segment(plan, plan.reducer.advance(Span::new(buffer), chunk.start), chunk.len(), lane)
+    }
+
+    fn on_shelf(&self, plan: &Itinerary, index: usize, chunk: &Range<usize>, lane: usize) -> (Span, usize) {
+        let shelf = &plan.relay().shelf;
+        let offset =
+            shelf.before(index, [false, true].map(|partial| plan.reducer.width(partial))) * plan.longest;
+        let partial = plan.is_partial(shelf.0[index].contributions);
+        self.segment(plan, Span { partial, ..Span::new(self.shelf.wrapping_add(offset)) }, chunk.len(), lane)
+    }
+
+    /// Where a value ends, if it is stored.
+    fn destination(&self, plan: &Itinerary, value: usize, lane: usize) -> Option<(Span, usize)> {
+        let (about, range) = (&plan.relay().values[value], &plan.ranges[value][1]);
+        let in_output = about.output.map(|_| self.in_buffer(plan, self.output, range, lane));
+        in_output.or_else(|| Some(self.on_shelf(plan, about.kept?, range, lane)))
     }
 
     pub fn get(&mut self, value: usize, lane: usize) -> Option<(*const u8, Cargo)> {
@@ -133,23 +164,22 @@ impl Values {
         (self.at(input, lane).readers > allowed(input)).then_some(input)
     }
 
-    /// Finds a place for a value that is about to be received or summed: the output if it can go straight there.
+    /// Finds a place for a value that is about to be received or summed: its destination if it can go straight there.
     pub fn expect(&mut self, plan: &Itinerary, value: usize, lane: usize, cargo: Cargo) -> Result<*mut u8> {
         let (about, partial) = (&plan.relay().values[value], plan.is_partial(cargo.contributions));
         let width = plan.reducer.width(partial);
-        let (offset, output_bytes) = self.part(plan, &plan.ranges[value][1], lane);
-        cargo.check(match about.output {
-            Some(_) => output_bytes / plan.reducer.width(false) * width,
-            None => (cargo.bytes / width).min(plan.segment_len) * width,
-        })?;
+        let destination = self.destination(plan, value, lane);
+        cargo.check(
+            destination.map_or((cargo.bytes / width).min(plan.segment_len), |(_, count)| count) * width,
+        )?;
         // A sum may overwrite an input that only it still reads.
         let own_reads =
             |input| usize::from(matches!(&about.origin, Origin::Sum(operands) if operands.contains(&input)));
-        let direct = about.output.is_some()
-            && !partial
-            && self.input_in_the_way(plan, value, lane, own_reads).is_none();
-        let mut memory = if direct { Vec::new() } else { self.allocate(cargo.bytes) };
-        let start = if direct { self.output.wrapping_add(offset) } else { memory.as_mut_ptr() };
+        let direct = destination.filter(|(span, _)| {
+            span.partial == partial && self.input_in_the_way(plan, value, lane, own_reads).is_none()
+        });
+        let mut memory = if direct.is_some() { Vec::new() } else { self.allocate(cargo.bytes) };
+        let start = direct.map_or(memory.as_mut_ptr(), |(span, _)| span.start);
         let held = self.at(value, lane);
         (held.start, held.cargo, held.memory) = (start, cargo, memory);
         Ok(start)
@@ -158,7 +188,7 @@ impl Values {
     /// Marks a value as there, and returns its bytes.
     pub fn arrived(&mut self, plan: &Itinerary, value: usize, lane: usize) -> usize {
         let about = &plan.relay().values[value];
-        self.work.extend(about.output.map(|_| (Work::Store, value, lane)));
+        self.work.extend(about.is_stored().then_some((Work::Store, value, lane)));
         for &sum in &about.sums {
             let held = self.at(sum, lane);
             held.missing -= 1;
@@ -240,11 +270,10 @@ impl Values {
             self.at(input, lane).displaced_by = Some(value);
             return 0;
         }
-        let ((source, count), (offset, bytes)) =
-            (self.span(plan, value, lane), self.part(plan, &plan.ranges[value][1], lane));
-        let (target, contributions) =
-            (Span::new(self.output.wrapping_add(offset)), self.at(value, lane).cargo.contributions);
-        // SAFETY: the value has the length of its part of the output, and is either there or apart from it.
+        let Some((target, count)) = self.destination(plan, value, lane) else { return 0 };
+        let ((source, _), Cargo { bytes, contributions, .. }) =
+            (self.span(plan, value, lane), self.at(value, lane).cargo);
+        // SAFETY: the value has the length of its destination, and is either there or apart from it.
         unsafe { plan.reducer.fold(&[source], &[target], count, contributions) };
         self.release(value, lane);
         if source.start == target.start { 0 } else { bytes }

@@ -1,15 +1,18 @@
 //! Chooses how a call runs: its schedule, and how peers reach each other's data.
 
+mod late;
 mod thresholds;
 
+pub(crate) use late::{LatePlans, Watch, grace, run_len};
 pub(crate) use thresholds::{SEGMENT_BYTES, direct_pays, kernel_copy_pays, lending_pays, stores_for};
 
 use std::fmt;
-use std::hash::Hash;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use strum::VariantArray;
+use tutti_kernels::Reducer;
 use tutti_schedule::cost::{Candidates, Cost, Model};
 use tutti_schedule::plan::relay::Relay;
 use tutti_schedule::plan::{Access, Plan};
@@ -19,12 +22,13 @@ use crate::call::{Call, Form};
 use crate::group::Group;
 use crate::net::Team;
 use crate::relay::NamedRelay;
-use crate::{Error, Result};
+use crate::{Error, LateRanks, Result};
 
 /// How the ranks of a host get at each other's data. A call takes the least that any rank offers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, VariantArray, strum::IntoStaticStr)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Default, VariantArray, strum::IntoStaticStr)]
 pub(crate) enum Reach {
     /// Through stages.
+    #[default]
     #[strum(to_string = "staged")]
     Staged,
     /// By asking the kernel to copy from the other process.
@@ -46,6 +50,8 @@ pub struct Route {
     /// How the data moved: on one host `staged`, `single-copy`, `zero-copy reads` or `zero-copy`, and
     /// between hosts `tcp`, `ucx` or `mpi`.
     pub transfer: &'static str,
+    /// The ranks without which the others began, if they did.
+    pub late_ranks: Vec<usize>,
 }
 
 impl fmt::Display for Route {
@@ -65,7 +71,7 @@ impl Source {
     /// A hash that is never 0 in its low bits, which stand for the default in a signature.
     fn digest(&self) -> u64 {
         match self {
-            Self::BuiltIn(recipe) => 2 * (recipe.algorithm as u64 + 1) + ((recipe.rails() as u64) << 8),
+            Self::BuiltIn(recipe) => recipe.digest(),
             Self::Custom(schedule) => schedule.fingerprint() | 1,
         }
     }
@@ -88,18 +94,18 @@ pub(crate) struct NamedPlan {
 }
 
 /// What has been worked out for some collectives. There is one for each root, so it must be bounded.
-struct Cache<K, V>(FxHashMap<(Collective, K), V>);
+struct Cache<K, V, const ENTRIES: usize = 1024>(FxHashMap<(Collective, K), V>);
 
-impl<K, V> Default for Cache<K, V> {
+impl<K, V, const ENTRIES: usize> Default for Cache<K, V, ENTRIES> {
     fn default() -> Self {
         Self(FxHashMap::default())
     }
 }
 
-impl<K: Hash + Eq + Copy, V> Cache<K, V> {
+impl<K: Hash + Eq + Copy, V, const ENTRIES: usize> Cache<K, V, ENTRIES> {
     fn get(&mut self, key: (Collective, K), make: impl FnOnce() -> Result<V>) -> Result<&V> {
         if !self.0.contains_key(&key) {
-            if self.0.len() >= 1024 {
+            if self.0.len() >= ENTRIES {
                 self.0.clear();
             }
             self.0.insert(key, make()?);
@@ -121,7 +127,6 @@ pub(crate) struct Task<'a> {
     pub block_bytes: usize,
 }
 
-#[derive(Default)]
 pub(crate) struct Selector {
     /// The caller's choice for each kind of collective.
     chosen: [Option<Source>; Kind::VARIANTS.len()],
@@ -130,11 +135,35 @@ pub(crate) struct Selector {
     schedules: Cache<u64, Arc<Verified>>,
     plans: Cache<(u64, Access, bool), Arc<NamedPlan>>,
     relays: Cache<u64, Arc<NamedRelay>>,
+    late_ranks: LateRanks,
+    /// By the source's digest, and the hosts that are missing.
+    late_plans: Cache<(u64, u64), Arc<LatePlans>, 64>,
+    /// For each kind of collective, a hash of the choices that ranks must make alike.
+    digests: [u64; Kind::VARIANTS.len()],
 }
 
 impl Selector {
+    pub fn new(late_ranks: LateRanks) -> Self {
+        let (chosen, candidates, schedules, plans, relays, late_plans, digests) = Default::default();
+        let mut selector =
+            Self { chosen, candidates, schedules, plans, relays, late_ranks, late_plans, digests };
+        selector.choose(Kind::Allreduce, None);
+        selector
+    }
+
+    pub fn expect_late(&mut self, late_ranks: LateRanks) {
+        self.late_ranks = late_ranks;
+        let source = self.chosen[Kind::Allreduce as usize].take();
+        self.choose(Kind::Allreduce, source);
+    }
     pub fn choose(&mut self, kind: Kind, source: Option<Source>) {
+        let late_ranks = match &self.late_ranks {
+            late_ranks if kind != Kind::Allreduce || *late_ranks == LateRanks::Detect => 0,
+            late_ranks => BuildHasherDefault::<DefaultHasher>::new().hash_one(late_ranks),
+        };
+        self.digests[kind as usize] = source.as_ref().map_or(0, Source::digest) ^ late_ranks;
         self.chosen[kind as usize] = source;
+        self.late_plans.forget(kind);
         self.schedules.forget(kind);
         self.plans.forget(kind);
         self.relays.forget(kind);
@@ -148,7 +177,7 @@ impl Selector {
 
     #[inline]
     pub fn digest(&self, call: &Call) -> u64 {
-        self.chosen_for(call).map_or(0, Source::digest)
+        if matches!(call.form, Form::Even | Form::Uneven) { self.digests[call.kind as usize] } else { 0 }
     }
 
     /// The algorithm that the model predicts to be fastest, with its cost.
@@ -223,15 +252,16 @@ impl Selector {
         self.plans.get((task.collective, (source.digest(), access, in_place)), lower).cloned()
     }
 
-    /// The plan for a group that spans hosts. `wide` says that partial sums take more bytes than elements.
+    /// The plan for a group that spans hosts.
     pub fn relay(
         &mut self,
         task @ Task { group, collective, .. }: Task,
-        wide: bool,
+        reducer: &Reducer,
     ) -> Result<Arc<NamedRelay>> {
         let hosts = &Team::of(group).hosts;
         // The direct algorithms send no partial sums, and a few hosts can all talk to each other.
-        let model = Model { direct_sums: wide && hosts.count() <= 16, ..Model::NETWORK };
+        let direct_sums = reducer.width(true) > reducer.width(false) && hosts.count() <= 16;
+        let model = Model { direct_sums, fixed_order: self.watches_by_default(task), ..Model::NETWORK };
         let (source, cost) = match self.chosen_for(task.call) {
             Some(source) => (source.clone(), None),
             None => self.predict(task, &model).map(|(source, cost)| (source, Some(cost)))?,

@@ -34,7 +34,7 @@ const LANDING_BYTES: usize = 256 << 10;
 pub(crate) struct Executor {
     cursor: Cursor,
     /// Where each rank's areas start, by [`Area`]. With [`Reach::Kernel`], peers' buffers are addresses in their processes.
-    areas: Vec<[*mut u8; 5]>,
+    areas: Vec<[*mut u8; 6]>,
     /// See [`Script::drafted`].
     draft: [u8; INLINE_BYTES],
     /// What this rank has offered, while its buffers are lent and it may be using those of others.
@@ -62,6 +62,7 @@ impl Executor {
                         unset,
                         group.layout.lane(group.rank, peer),
                         group.layout.lane(peer, group.rank),
+                        unset,
                     ]
                 })
                 .collect(),
@@ -80,6 +81,23 @@ impl Executor {
         self.cursor.open(sequence, signature);
     }
 
+    pub fn open_next(&mut self) {
+        self.cursor.open_next();
+    }
+
+    /// Shows the open frame, which will carry no data, to the peers.
+    pub fn announce(&mut self, mailbox: &Mailbox) {
+        self.cursor.signal(mailbox, 0);
+    }
+
+    /// Ends the frame that was announced, once all have come to it.
+    pub fn meet(&mut self, mailbox: &Mailbox) -> Result<()> {
+        self.cursor.meet_all(mailbox, |_| ())?;
+        self.cursor.close(mailbox)?;
+        mailbox.group.status(mailbox.group.rank).finished.store(self.cursor.frame(), Ordering::Release);
+        Ok(())
+    }
+
     /// Agrees with the peers on how to reach each other's buffers, and on whether any is in place.
     /// A rank that can only stage knows the outcome, and goes ahead without waiting.
     pub fn negotiate(
@@ -88,6 +106,7 @@ impl Executor {
         task: &Task,
         counts: Counts,
         own: &Buffers,
+        prefers_kernel: bool,
     ) -> Result<(Reach, bool)> {
         let (group, frame) = (&mailbox.group, self.cursor.frame());
         let offer_of =
@@ -97,7 +116,8 @@ impl Executor {
         let shared = |index: usize, len: usize| len == 0 || loans[index].position != 0;
         let single_copy = group.abilities().single_copy;
         let through_kernel = || {
-            group.settings.single_copy == SingleCopy::Always
+            prefers_kernel
+                || group.settings.single_copy == SingleCopy::Always
                 || kernel_copy_pays(task.collective, task.block_bytes, [own.input.addr(), own.output.addr()])
         };
         let mut reach = match shared(0, own.lengths.0) && shared(1, own.lengths.1) {
@@ -176,6 +196,7 @@ impl Executor {
         let (group, me) = (&mailbox.group, mailbox.group.rank);
         (self.areas[me][Area::Input as usize], self.areas[me][Area::Output as usize]) =
             (own.input, own.output);
+        self.areas[me][Area::Shelf as usize] = own.shelf;
         for segment in 0..script.program.segments {
             if segment > 0 {
                 self.cursor.open_next();
@@ -275,9 +296,10 @@ impl Executor {
         let skipped = done * script.reducer.width(false);
         let span = |&Operand { offset, rank, area, partial }: &Operand| {
             let start = self.areas[rank as usize][area as usize].wrapping_add(offset);
-            match area.is_buffer() {
-                true => Span::new(start.wrapping_add(skipped)),
-                false => Span { partial, ..Span::new(start) },
+            match area {
+                Area::Input | Area::Output => Span::new(start.wrapping_add(skipped)),
+                Area::Shelf => script.reducer.advance(Span { partial, ..Span::new(start) }, done),
+                _ => Span { partial, ..Span::new(start) },
             }
         };
         // A stage or lane is read again at once, so it belongs in the cache.

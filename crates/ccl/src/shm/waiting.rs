@@ -126,39 +126,36 @@ impl Mailbox {
     }
 }
 
-impl Board for Mailbox {
-    type Error = Error;
-    type Patience = Patience;
-
-    #[inline]
-    fn header(&self, rank: usize, frame: u64) -> &Header {
-        self.group.layout.header(rank, frame)
-    }
-
-    #[inline]
-    fn bell(&self, rank: usize) -> &Bell {
-        &self.group.layout.desk(rank).frames
-    }
-
-    #[inline]
-    fn spin(&self, patience: &mut Patience) -> bool {
-        patience.spin(&self.group)
-    }
-
-    #[cold]
-    fn rest(
+impl Mailbox {
+    /// Rests in a frame for a message on a channel. A peer that has made another call would never send it.
+    pub fn rest_for_relay(
         &self,
         patience: &mut Patience,
         frame: &Frame,
         rank: usize,
-        changed: impl Fn() -> bool,
+        changed: impl FnMut() -> bool,
+    ) -> Result<()> {
+        for peer in 0..self.group.size() {
+            let header = self.header(peer, frame.number);
+            if header.has_opened(frame.number) && header.signature() != frame.signature {
+                return Err(self.mismatch(frame, peer, header.signature()));
+            }
+        }
+        self.rest_in_frame(patience, frame, (rank, &self.group.layout.desk(self.group.seat).mail), changed)
+    }
+
+    fn rest_in_frame(
+        &self,
+        patience: &mut Patience,
+        frame: &Frame,
+        (rank, bell): (usize, &Bell),
+        mut changed: impl FnMut() -> bool,
     ) -> Result<()> {
         let group = &self.group;
         group.check(frame.number)?;
-        let ready = || changed() || group.layout.notice().alarm.covers(frame.number);
+        let mut ready = || changed() || group.layout.notice().alarm.covers(frame.number);
         let awaited = Awaited { rank, to_receive: false };
-        let Some(waited) = self.rest_or_unblock(awaited, || patience.rest(group, self.bell(rank), ready))?
-        else {
+        let Some(waited) = self.rest_or_unblock(awaited, || patience.rest(group, bell, &mut ready))? else {
             return Ok(());
         };
         if ready() {
@@ -187,6 +184,42 @@ impl Board for Mailbox {
             waited: group.settings.timeout,
             during: Call::during(frame.sequence, frame.signature),
         })
+    }
+}
+
+impl Board for Mailbox {
+    type Error = Error;
+    type Patience = Patience;
+
+    #[inline]
+    fn header(&self, rank: usize, frame: u64) -> &Header {
+        self.group.layout.header(rank, frame)
+    }
+
+    #[inline]
+    fn bell(&self, rank: usize) -> &Bell {
+        &self.group.layout.desk(rank).frames
+    }
+
+    #[inline]
+    fn spin(&self, patience: &mut Patience) -> bool {
+        patience.spin(&self.group)
+    }
+
+    #[cold]
+    fn rest(
+        &self,
+        patience: &mut Patience,
+        frame: &Frame,
+        rank: usize,
+        changed: impl Fn() -> bool,
+    ) -> Result<()> {
+        let is_late = !frame.continues && !self.header(rank, frame.number).has_opened(frame.number);
+        self.rest_in_frame(patience, frame, (rank, self.bell(rank)), changed)?;
+        if let Some(since) = patience.resting_since.filter(|_| is_late) {
+            self.group.tally.note(frame, rank, since.elapsed());
+        }
+        Ok(())
     }
 
     #[cold]

@@ -27,7 +27,7 @@ use channels::Channels;
 pub(crate) struct Envelope {
     pub bytes: usize,
     /// For the layer above.
-    pub words: [u64; 3],
+    pub words: [u64; 4],
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

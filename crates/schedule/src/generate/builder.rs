@@ -34,9 +34,9 @@ pub(super) struct Builder<'s> {
     pub chunks: usize,
     name: String,
     pub only: Option<usize>,
-/// The late ranks, ascending, and the step at which they arrive if the algorithm makes use of that.
-pub late: Vec<usize>,
-pub arrival: Option<usize>,
+    /// The late ranks, ascending, and the step at which they arrive if the algorithm makes use of that.
+    pub late: Vec<usize>,
+    pub arrival: Option<usize>,
     scratch: usize,
     steps: Vec<Step>,
     transfers: usize,
@@ -72,7 +72,18 @@ impl Link<'_, '_> {
 
 impl Builder<'_> {
     pub fn new(name: String, collective: Collective, chunks: usize, only: Option<usize>) -> Self {
-        Self { sink: None, collective, chunks, name, only, late: Vec::new(), arrival: None, scratch: 0, steps: Vec::new(), transfers: 0 }
+        Self {
+            sink: None,
+            collective,
+            chunks,
+            name,
+            only,
+            late: Vec::new(),
+            arrival: None,
+            scratch: 0,
+            steps: Vec::new(),
+            transfers: 0,
+        }
     }
 
     pub fn ranks(&self) -> usize {
@@ -84,12 +95,12 @@ impl Builder<'_> {
     }
 
     /// Numbers the ranks so that the one late rank is last, and the others stay in order.
-pub fn rank_at_position(&self) -> impl Fn(usize) -> usize + Copy + use<> {
-let (late, last) = (self.late[0], self.ranks() - 1);
-move |position| if position == last { late } else { position + usize::from(position >= late) }
-}
+    pub fn rank_at_position(&self) -> impl Fn(usize) -> usize + Copy + use<> {
+        let (late, last) = (self.late[0], self.ranks() - 1);
+        move |position| if position == last { late } else { position + usize::from(position >= late) }
+    }
 
-fn is_full(&self) -> bool {
+    fn is_full(&self) -> bool {
         self.transfers > limits::TRANSFERS
     }
 
@@ -137,7 +148,7 @@ fn is_full(&self) -> bool {
             )));
         }
         let Self { name, collective, chunks, scratch, steps, late, arrival, .. } = self;
-let late = arrival.filter(|_| !late.is_empty()).map(|step| Arrival { ranks: late, step });
-Ok(Schedule { name, collective, chunks, scratch, steps, late })
+        let late = arrival.filter(|_| !late.is_empty()).map(|step| Arrival { ranks: late, step });
+        Ok(Schedule { name, collective, chunks, scratch, steps, late })
     }
 }

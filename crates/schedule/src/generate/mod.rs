@@ -41,13 +41,13 @@ pub enum Algorithm {
     /// Bruck's shifts by doubling distances.
     Bruck,
     /// In step s, each rank sends straight to the rank s + 1 after it.
-Pairwise,
-/// For one late rank: a reduce-scatter among the others, then the fewest rounds of one chunk a rank.
-Stragglar,
-/// For any late ranks: the others own the chunks, and add in the order of the direct algorithms.
-TwoHop,
-/// For one late rank: an allreduce among the others, a swap with one of them, and a broadcast.
-LateBroadcast,
+    Pairwise,
+    /// For one late rank: a reduce-scatter among the others, then the fewest rounds of one chunk a rank.
+    Stragglar,
+    /// For any late ranks: the others own the chunks, and add in the order of the direct algorithms.
+    TwoHop,
+    /// For one late rank: an allreduce among the others, a swap with one of them, and a broadcast.
+    LateBroadcast,
 }
 
 /// Chunks of a pipelined algorithm, unless the caller chooses.
@@ -69,13 +69,14 @@ impl Algorithm {
     }
 
     /// Whether it is made for late ranks; see [`Recipe::with_late`].
-pub fn expects_late_ranks(self) -> bool {
-matches!(self, Self::Stragglar | Self::TwoHop | Self::LateBroadcast)
-}
+    pub fn expects_late_ranks(self) -> bool {
+        matches!(self, Self::Stragglar | Self::TwoHop | Self::LateBroadcast)
+    }
 
-/// Whether the caller may choose the number of chunks; see [`Self::generate_pipelined`].
+    /// Whether the caller may choose the number of chunks; see [`Self::generate_pipelined`].
     pub fn is_pipelined(self, kind: Kind) -> bool {
-        matches!(self, Self::PipelinedTree | Self::Stragglar) || self == Self::Ring && matches!(kind, Kind::Broadcast | Kind::Reduce | Kind::Scan)
+        matches!(self, Self::PipelinedTree | Self::Stragglar)
+            || self == Self::Ring && matches!(kind, Kind::Broadcast | Kind::Reduce | Kind::Scan)
     }
 
     /// The whole schedule.
@@ -111,9 +112,9 @@ matches!(self, Self::Stragglar | Self::TwoHop | Self::LateBroadcast)
             (Self::PipelinedTree, Allreduce | Reduce | Broadcast) => tree::binary,
             (Self::Bruck, Allgather) => bruck::allgather,
             (Self::Bruck, Alltoall) => bruck::alltoall,
-(Self::Stragglar, Allreduce) => stragglar::stragglar,
-(Self::TwoHop, Allreduce) => two_hop::two_hop,
-(Self::LateBroadcast, Allreduce) => stragglar::late_broadcast,
+            (Self::Stragglar, Allreduce) => stragglar::stragglar,
+            (Self::TwoHop, Allreduce) => two_hop::two_hop,
+            (Self::LateBroadcast, Allreduce) => stragglar::late_broadcast,
             _ => return None,
         })
     }
@@ -127,7 +128,7 @@ pub struct Recipe {
     /// The hosts, and over how many of each one's ranks its traffic is spread.
     hierarchy: Option<(Arc<Hosts>, usize)>,
     chunks: Option<usize>,
-late: Option<Arc<[usize]>>,
+    late: Option<Arc<[usize]>>,
 }
 
 impl From<Algorithm> for Recipe {
@@ -148,52 +149,69 @@ impl Recipe {
             _ => 1,
         };
         let among_ranks = matches!(algorithm, Algorithm::Stragglar | Algorithm::LateBroadcast);
-let lifted = Self::has_hierarchy(kind, hosts) && !among_ranks;
-Self { hierarchy: lifted.then(|| (hosts.clone(), rails)), ..algorithm.into() } }
+        let lifted = Self::has_hierarchy(kind, hosts) && !among_ranks;
+        Self { hierarchy: lifted.then(|| (hosts.clone(), rails)), ..algorithm.into() }
+    }
 
-/// The same with a chosen number of chunks, for a pipelined algorithm. StragglAR takes any multiple of the early ranks.
-#[must_use]
-pub fn with_chunks(self, chunks: usize) -> Self {
-Self { chunks: Some(chunks), ..self }
-}
+    /// The same with a chosen number of chunks, for a pipelined algorithm. StragglAR takes any multiple of the early ranks.
+    #[must_use]
+    pub fn with_chunks(self, chunks: usize) -> Self {
+        Self { chunks: Some(chunks), ..self }
+    }
 
-/// The same for other late ranks than the last, for an algorithm that expects some.
-#[must_use]
-pub fn with_late(self, ranks: &[usize]) -> Self {
-Self { late: Some(ranks.into()), ..self }
-}
+    /// The same for other late ranks than the last, for an algorithm that expects some.
+    #[must_use]
+    pub fn with_late(self, ranks: &[usize]) -> Self {
+        Self { late: Some(ranks.into()), ..self }
+    }
 
-/// A hash of all but the hosts, which is even and not 0.
-pub fn digest(&self) -> u64 {
-let details = self.late.is_some() || self.chunks.is_some();
-let details = if details { BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.late, self.chunks)) } else { 0 };
-2 * (self.algorithm as u64 + 1) + ((self.rails() as u64 ^ details) << 8)
-}
+    /// A hash of all but the hosts, which is even and not 0.
+    pub fn digest(&self) -> u64 {
+        let details = self.late.is_some() || self.chunks.is_some();
+        let details = if details {
+            BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.late, self.chunks))
+        } else {
+            0
+        };
+        2 * (self.algorithm as u64 + 1) + ((self.rails() as u64 ^ details) << 8)
+    }
 
-fn chunks(&self, collective: Collective) -> Result<usize, Error> {
-let (algorithm, kind, early) = (self.algorithm, collective.kind(), (collective.ranks() - 1).max(1));
-match (self.chunks, algorithm) {
-(Some(_), _) if !algorithm.is_pipelined(kind) => Err(Error::Invalid(format!("{algorithm} {kind} has a fixed number of chunks"))),
-(Some(chunks), Algorithm::Stragglar) if !chunks.is_multiple_of(early) => Err(Error::Invalid(format!("{algorithm} takes a multiple of {early} chunks, the number of early ranks, not {chunks}"))),
-(Some(chunks), _) => Error::check_range("chunks", chunks, limits::CHUNKS).map(|()| chunks),
-(None, Algorithm::Stragglar) => Ok(early),
-(None, _) => Ok(if algorithm.is_pipelined(kind) { PIPELINE_CHUNKS } else { 1 }),
-}
-}
+    fn chunks(&self, collective: Collective) -> Result<usize, Error> {
+        let (algorithm, kind, early) = (self.algorithm, collective.kind(), (collective.ranks() - 1).max(1));
+        match (self.chunks, algorithm) {
+            (Some(_), _) if !algorithm.is_pipelined(kind) => {
+                Err(Error::Invalid(format!("{algorithm} {kind} has a fixed number of chunks")))
+            }
+            (Some(chunks), Algorithm::Stragglar) if !chunks.is_multiple_of(early) => {
+                Err(Error::Invalid(format!(
+                    "{algorithm} takes a multiple of {early} chunks, the number of early ranks, not {chunks}"
+                )))
+            }
+            (Some(chunks), _) => Error::check_range("chunks", chunks, limits::CHUNKS).map(|()| chunks),
+            (None, Algorithm::Stragglar) => Ok(early),
+            (None, _) => Ok(if algorithm.is_pipelined(kind) { PIPELINE_CHUNKS } else { 1 }),
+        }
+    }
 
-fn late(&self, collective: Collective) -> Result<Vec<usize>, Error> {
-let (algorithm, ranks) = (self.algorithm, collective.ranks());
-let Some(late) = &self.late else { return Ok(vec![ranks - 1]) };
-let marks = collective.mark_late(late)?;
-let all_hosts_are_late = |hosts: &Hosts| (0..hosts.count()).all(|host| hosts.ranks_of(host).iter().any(|&rank| marks[rank]));
-let problem = match (algorithm, &self.hierarchy) {
-_ if !algorithm.expects_late_ranks() => "is not made for late ranks; stragglar, two-hop and late-broadcast are",
-(Algorithm::TwoHop, Some((hosts, _))) if all_hosts_are_late(hosts) => "needs a host with no late rank",
-(Algorithm::Stragglar | Algorithm::LateBroadcast, _) if late.len() > 1 => "takes one late rank; two-hop takes several",
-_ => return Ok((0..ranks).filter(|&rank| marks[rank]).collect()),
-};
-Err(Error::Invalid(format!("{algorithm} {problem}")))
-}
+    fn late(&self, collective: Collective) -> Result<Vec<usize>, Error> {
+        let (algorithm, ranks) = (self.algorithm, collective.ranks());
+        let Some(late) = &self.late else { return Ok(vec![ranks - 1]) };
+        let marks = collective.mark_late(late)?;
+
+        let problem = match (algorithm, &self.hierarchy) {
+            _ if !algorithm.expects_late_ranks() => {
+                "is not made for late ranks; stragglar, two-hop and late-broadcast are"
+            }
+            (Algorithm::TwoHop, Some((hosts, _))) if hosts.early_hosts(late) == 0 => {
+                "needs a host with no late rank"
+            }
+            (Algorithm::Stragglar | Algorithm::LateBroadcast, _) if late.len() > 1 => {
+                "takes one late rank; two-hop takes several"
+            }
+            _ => return Ok((0..ranks).filter(|&rank| marks[rank]).collect()),
+        };
+        Err(Error::Invalid(format!("{algorithm} {problem}")))
+    }
 
     /// In the other collectives, the direct algorithms already send each byte between hosts once.
     pub(crate) fn has_hierarchy(kind: Kind, hosts: &Hosts) -> bool {
@@ -224,7 +242,8 @@ Err(Error::Invalid(format!("{algorithm} {problem}")))
         collective: Collective,
         mut visit: impl FnMut(usize, usize, Transfer),
     ) -> Result<(), Error> {
-        let by_tree = self.algorithm == Algorithm::Binomial || self.algorithm.is_pipelined(collective.kind()) && !self.algorithm.expects_late_ranks();
+        let by_tree = self.algorithm == Algorithm::Binomial
+            || self.algorithm.is_pipelined(collective.kind()) && !self.algorithm.expects_late_ranks();
         if self.hierarchy.is_some() || !by_tree {
             return self.build(collective, None, Some(&mut visit)).map(drop);
         }
@@ -240,14 +259,14 @@ Err(Error::Invalid(format!("{algorithm} {problem}")))
     ) -> Result<Schedule, Error> {
         let (algorithm, kind) = (self.algorithm, collective.kind());
         let generator = algorithm.generator(kind).ok_or(Error::Unsupported { algorithm, kind })?;
+        self.hierarchy.iter().try_for_each(|(hosts, _)| hosts.collective(collective).map(drop))?;
         let mut builder = Builder::new(self.to_string(), collective, self.chunks(collective)?, only);
-(builder.sink, builder.late) = (sink, self.late(collective)?);
+        (builder.sink, builder.late) = (sink, self.late(collective)?);
         match &self.hierarchy {
             None => generator(&mut builder),
-Some((hosts, rails)) if algorithm == Algorithm::TwoHop => {
-hosts.collective(collective)?;
-two_hop::among(&mut builder, hosts, *rails);
-}
+            Some((hosts, rails)) if algorithm == Algorithm::TwoHop => {
+                two_hop::among(&mut builder, hosts, *rails)
+            }
             Some((hosts, rails)) => {
                 let among_hosts = Self { hierarchy: None, ..self.clone() };
                 let inner = among_hosts.build(

@@ -56,7 +56,7 @@ pub(super) fn stragglar(b: &mut Builder) {
             }
             let src = if adds && from == last { input(chunk) } else { output(chunk) };
             let replacing = if to == owners[chunk] { Action::Overwrite } else { Action::Copy };
-let action = if adds { Action::Add } else { replacing };
+            let action = if adds { Action::Add } else { replacing };
             b.link(rank(from), rank(to), |link| link.send(step, action, src, output(chunk)));
         }
     }
@@ -83,7 +83,9 @@ fn published(n: usize) -> Rounds {
         } else {
             let busy = |position| position == round && round < late;
             let holders = holders.filter(|&(_, position)| !busy(position)).collect();
-            for (behind, (label, ahead)) in pair_off(holders, round - depth, round + 1..late.min(round + depth)) {
+            for (behind, (label, ahead)) in
+                pair_off(holders, round - depth, round + 1..late.min(round + depth))
+            {
                 moves.push(copy(ahead, behind, label));
                 moves.extend((ahead != late).then(|| copy(behind, ahead, round - depth)));
             }
@@ -216,7 +218,8 @@ fn place_sums(n: usize, fed: &[usize], mut moves: Vec<Vec<Move>>) -> Rounds {
             returning.retain(|sent| sent.to != late);
         }
     }
-    let first_send = |owner| moves[..depth].iter().position(|round| round.iter().any(|sent| sent.from == owner));
+    let first_send =
+        |owner| moves[..depth].iter().position(|round| round.iter().any(|sent| sent.from == owner));
     ahead.sort_by_key(|&chunk| first_send(owners[chunk]).unwrap_or(depth));
     moves.iter_mut().zip(ahead).for_each(|(round, chunk)| round.push(add(owners[chunk], late, chunk)));
     Rounds { owners, moves }
@@ -240,7 +243,7 @@ pub(super) fn late_broadcast(b: &mut Builder) {
         }
     }
     let arrival = last.min(2);
-b.arrival = Some(arrival);
+    b.arrival = Some(arrival);
     let mut send_all = |step, action, from, src: fn(usize) -> _, to| {
         b.link(rank(from), rank(to), |link| {
             (0..last).for_each(|chunk| link.send(step, action, src(chunk), output(chunk)));
@@ -252,6 +255,12 @@ b.arrival = Some(arrival);
     let position = |holder: usize| (holder + last) % n;
     for holder in 2..n {
         let round = holder.ilog2() as usize;
-        send_all(arrival + round, Action::Overwrite, position(holder - (1 << round)), output, position(holder));
+        send_all(
+            arrival + round,
+            Action::Overwrite,
+            position(holder - (1 << round)),
+            output,
+            position(holder),
+        );
     }
 }

@@ -43,7 +43,9 @@ impl Chunk<'_> {
         let late = self.is_late[hosts.start];
         if self.is_late[hosts.clone()].iter().all(|&other| other == late) {
             let slot = scratch(b.chunks + hosts.start);
-            hosts.zip(opening_then_adding()).for_each(|(host, action)| self.contribute(b, host, action, slot));
+            hosts
+                .zip(opening_then_adding())
+                .for_each(|(host, action)| self.contribute(b, host, action, slot));
             return (slot, self.hops[usize::from(late)]);
         }
         let middle = hosts.start + hosts.len().next_power_of_two() / 2;

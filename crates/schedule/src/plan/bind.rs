@@ -179,8 +179,11 @@ impl Plan {
                         let before = || counts.before(self.collective, rank as usize, area, index as usize);
                         let offset = match area {
                             Area::Input | Area::Output => (before() + range.start) * geometry.element,
-                            Area::Shelf => self.shelf.before(index as usize, [geometry.element, geometry.accumulator]) * longest,
-_ => index as usize * slot_bytes,
+                            Area::Shelf => {
+                                self.shelf.before(index as usize, [geometry.element, geometry.accumulator])
+                                    * longest
+                            }
+                            _ => index as usize * slot_bytes,
                         };
                         Operand { offset, rank, area, partial }
                     };

@@ -66,21 +66,21 @@ impl Plan {
     /// The plan of `rank`. All ranks must pass the same `access` and `in_place`; a plan that is
     /// made for in-place calls serves out-of-place ones too.
     pub fn lower(schedule: &Verified, rank: usize, access: Access, in_place: bool) -> Self {
-Self::of_flow(schedule, &schedule.flow, rank, access, in_place)
-}
+        Self::of_flow(schedule, &schedule.flow, rank, access, in_place)
+    }
 
-/// The same for the late [`Half`](super::Half) of an allreduce with an arrival.
-pub fn lower_late_half(schedule: &Verified, rank: usize, access: Access, in_place: bool) -> Self {
-let mut flow = schedule.flow.clone();
-for (index, kept) in schedule.shelves.iter().flat_map(|shelf| (0..).zip(&shelf.0)) {
-let value = &mut flow.values[kept.value as usize];
-(value.kept, value.input_block, value.operands) = (Some(index), Some(0), 0..0);
-}
-Self { shelf: schedule.shelf(rank), ..Self::of_flow(schedule, &flow, rank, access, in_place) }
-}
+    /// The same for the late [`Half`](super::Half) of an allreduce with an arrival.
+    pub fn lower_late_half(schedule: &Verified, rank: usize, access: Access, in_place: bool) -> Self {
+        let mut flow = schedule.flow.clone();
+        for (index, kept) in schedule.shelves.iter().flat_map(|shelf| (0..).zip(&shelf.0)) {
+            let value = &mut flow.values[kept.value as usize];
+            (value.kept, value.input_block, value.operands) = (Some(index), Some(0), 0..0);
+        }
+        Self { shelf: schedule.shelf(rank), ..Self::of_flow(schedule, &flow, rank, access, in_place) }
+    }
 
-fn of_flow(schedule: &Verified, flow: &Flow, rank: usize, access: Access, in_place: bool) -> Self {
-let lowering = Lowering::new(schedule, flow, access, in_place);
+    fn of_flow(schedule: &Verified, flow: &Flow, rank: usize, access: Access, in_place: bool) -> Self {
+        let lowering = Lowering::new(schedule, flow, access, in_place);
         let lanes = &lowering.lane_slots;
         let mut written = lowering.stage_slots.clone();
         lanes.iter().for_each(|(&(from, _), slots)| written[from as usize] += slots);
@@ -94,7 +94,7 @@ let lowering = Lowering::new(schedule, flow, access, in_place);
             partners: ranks.filter(|&peer| lanes.contains_key(&(rank as u32, peer))).collect(),
             stages_partials: lowering.fates.iter().any(|fate| fate.partial),
             shelf: Shelf::default(),
-tasks: lowering.tasks(rank as u32),
+            tasks: lowering.tasks(rank as u32),
         }
     }
 }
@@ -160,7 +160,9 @@ impl<'a> Lowering<'a> {
             .collect();
         for (id, value) in self.ids().zip(&self.flow.values) {
             let alias = value
-                .input_block.filter(|_| value.kept.is_none()).and_then(|block| schedule.collective.alias(value.rank as usize, block as usize));
+                .input_block
+                .filter(|_| value.kept.is_none())
+                .and_then(|block| schedule.collective.alias(value.rank as usize, block as usize));
             let result = alias.map(|block| results[&(value.rank, block as u32, value.piece.chunk)]);
             self.fates[id as usize].replaced_by = result.filter(|&result| result != id);
         }
@@ -189,13 +191,14 @@ impl<'a> Lowering<'a> {
     /// Where `reader` finds its operand `id` in a caller's buffer, if it may read it there.
     fn buffer_place(&self, id: ValueId, reader: ValueId) -> Option<Place> {
         let (value, fate) = (self.value(id), self.fate(id));
-        let reachable = self.maker(reader).0 == value.rank || match self.access {
-Access::Staged | Access::Traded => false,
-_ if value.kept.is_some() => false,
-Access::ReadInputs => value.input_block.is_some(),
-_ => true,
-};
-if let Some(place) = self.input_place(id) {
+        let reachable = self.maker(reader).0 == value.rank
+            || match self.access {
+                Access::Staged | Access::Traded => false,
+                _ if value.kept.is_some() => false,
+                Access::ReadInputs => value.input_block.is_some(),
+                _ => true,
+            };
+        if let Some(place) = self.input_place(id) {
             // A result that is made from an input by way of its only reader comes after that reader.
             let intact = fate.replaced_by.is_none_or(|result| {
                 result == reader || fate.readers == 1 && self.value(result).piece == value.piece
@@ -203,13 +206,15 @@ if let Some(place) = self.input_place(id) {
             return (intact && reachable).then_some(place);
         }
 
-        self.output_place(id).filter(|_| reachable && !fate.partial) }
+        self.output_place(id).filter(|_| reachable && !fate.partial)
+    }
 
-fn input_place(&self, id: ValueId) -> Option<Place> {
-let value = self.value(id);
-let (area, index) = value.kept.map_or((Area::Input, value.input_block?), |index| (Area::Shelf, index));
-Some(Place { rank: value.rank, area, index, partial: value.contributions > 1 })
-}
+    fn input_place(&self, id: ValueId) -> Option<Place> {
+        let value = self.value(id);
+        let (area, index) =
+            value.kept.map_or((Area::Input, value.input_block?), |index| (Area::Shelf, index));
+        Some(Place { rank: value.rank, area, index, partial: value.contributions > 1 })
+    }
 
     /// Where `viewer` finds a value that is in a stage or a lane.
     fn stage_place(&self, id: ValueId, viewer: u32) -> Option<Place> {
@@ -383,7 +388,12 @@ Some(Place { rank: value.rank, area, index, partial: value.contributions > 1 })
             let value = self.value(id);
             let source = self.input_place(id)?;
             let targets = vec![self.stage_place(id, me)?];
-            Some(Fold { piece: value.piece, sources: vec![source], targets, contributions: value.contributions })
+            Some(Fold {
+                piece: value.piece,
+                sources: vec![source],
+                targets,
+                contributions: value.contributions,
+            })
         })
     }
 }

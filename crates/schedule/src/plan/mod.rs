@@ -34,8 +34,8 @@ pub enum Access {
     /// Nothing, but pairs of ranks trade lanes.
     Traded,
     /// Read inputs.
-ReadInputs,
-/// Read inputs and outputs.
+    ReadInputs,
+    /// Read inputs and outputs.
     Read,
     /// Read, and write a result to all who need it. A receiver still fetches what it gets in step 0.
     ReadWrite,
@@ -56,9 +56,9 @@ pub enum Area {
     /// The lane that this rank writes for the named rank.
     LaneTo,
     /// The lane that the named rank writes for this one.
-LaneFrom,
-/// This rank's [`Shelf`].
-Shelf,
+    LaneFrom,
+    /// This rank's [`Shelf`].
+    Shelf,
 }
 
 impl Area {
@@ -77,7 +77,7 @@ pub struct Place {
     /// The area.
     pub area: Area,
     /// The block of a buffer, or the slot of a stage, lane or shelf.
-pub index: u32,
+    pub index: u32,
     /// Whether more will be added to it. Partial sums keep the accumulator's type and are not yet averaged.
     pub partial: bool,
 }
@@ -134,7 +134,7 @@ pub struct Plan {
     /// Whether any rank stages partial sums.
     pub stages_partials: bool,
     /// What a late half starts from.
-pub shelf: Shelf,
-/// The tasks, in order. When they end, no peer touches this rank's buffers any more.
+    pub shelf: Shelf,
+    /// The tasks, in order. When they end, no peer touches this rank's buffers any more.
     pub tasks: Vec<Task>,
 }

@@ -18,8 +18,8 @@ pub enum Origin {
     /// A slot of the input.
     Input(usize),
     /// A place on the shelf.
-Shelf(usize),
-/// A message.
+    Shelf(usize),
+    /// A message.
     Arrival,
     /// The sum of these values, in the order of their lowest contributors.
     Sum(Vec<usize>),
@@ -33,13 +33,20 @@ pub struct Value {
     /// The slot of the output in which it ends.
     pub output: Option<usize>,
     /// The place on the shelf in which it ends.
-pub kept: Option<usize>,
-/// The sums that it is an operand of.
+    pub kept: Option<usize>,
+    /// The sums that it is an operand of.
     pub sums: Vec<usize>,
     /// How many sums and sends read it.
     pub readers: usize,
     /// In an in-place call, the result that takes this input's memory, or the other way round.
     pub alias: Option<usize>,
+}
+
+impl Value {
+    /// Whether it ends in the output or on the shelf.
+    pub fn is_stored(&self) -> bool {
+        self.output.is_some() || self.kept.is_some()
+    }
 }
 
 /// The messages between this rank and one peer. Both ends list them in the same order.
@@ -64,8 +71,8 @@ pub struct Relay {
     pub values: Vec<Value>,
     /// The peers.
     pub links: Vec<Link>,
-/// What an early half ends with, or a late half starts from.
-pub shelf: Shelf,
+    /// What an early half ends with, or a late half starts from.
+    pub shelf: Shelf,
     rank: usize,
 }
 
@@ -85,52 +92,65 @@ impl Relay {
     /// # Panics
     /// If the rank reads a slot that nothing has written, which the verifier rules out.
     pub fn lower(schedule: &Schedule, rank: usize) -> Self {
-let (mut relay, mut held) = (Self::empty(schedule, rank, Shelf::default()), Held::default());
-relay.follow(&schedule.steps, &mut held);
-relay.mark_results(&held);
-relay
-}
+        let (mut relay, mut held) = (Self::empty(schedule, rank, Shelf::default()), Held::default());
+        relay.follow(&schedule.steps, &mut held);
+        relay.mark_results(&held);
+        relay
+    }
 
-/// The same for one half of an allreduce with an arrival.
-pub fn lower_half(schedule: &Verified, rank: usize, half: Half) -> Self {
-let shelf = schedule.shelf(rank);
-let (mut relay, mut held) = (Self::empty(schedule, rank, shelf.clone()), Held::default());
-let (early, late) = schedule.steps.split_at(schedule.late.as_ref().map_or(0, |late| late.step));
-if half == Half::Early {
-relay.follow(early, &mut held);
-for (index, kept) in shelf.0.iter().enumerate() {
-let value = relay.read(kept.slots[0], &mut held);
-relay.values[value].kept = Some(index);
-}
-} else {
-for (index, kept) in shelf.0.iter().enumerate() {
-let value = relay.push(Origin::Shelf(index));
-held.extend(kept.slots.iter().map(|&slot| (slot, value)));
-}
-relay.follow(late, &mut held);
-relay.mark_results(&held);
-}
-relay
-}
+    /// The same for one half of an allreduce with an arrival.
+    pub fn lower_half(schedule: &Verified, rank: usize, half: Half) -> Self {
+        let shelf = schedule.shelf(rank);
+        let (mut relay, mut held) = (Self::empty(schedule, rank, shelf.clone()), Held::default());
+        let (early, late) = schedule.steps.split_at(schedule.late.as_ref().map_or(0, |late| late.step));
+        if half == Half::Early {
+            relay.follow(early, &mut held);
+            for (index, kept) in shelf.0.iter().enumerate() {
+                let value = relay.read(kept.slots[0], &mut held);
+                relay.values[value].kept = Some(index);
+            }
+        } else {
+            for (index, kept) in shelf.0.iter().enumerate() {
+                let value = relay.push(Origin::Shelf(index));
+                held.extend(kept.slots.iter().map(|&slot| (slot, value)));
+            }
+            relay.follow(late, &mut held);
+            relay.mark_results(&held);
+        }
+        relay
+    }
 
-fn empty(schedule: &Schedule, rank: usize, shelf: Shelf) -> Self {
-Self { collective: schedule.collective, chunks: schedule.chunks, values: Vec::new(), links: Vec::new(), shelf, rank }
-}
+    fn empty(schedule: &Schedule, rank: usize, shelf: Shelf) -> Self {
+        Self {
+            collective: schedule.collective,
+            chunks: schedule.chunks,
+            values: Vec::new(),
+            links: Vec::new(),
+            shelf,
+            rank,
+        }
+    }
 
-fn read(&mut self, slot: Slot, held: &mut Held) -> usize {
-match slot {
-Slot::Input(index) => *held.entry(slot).or_insert_with(|| self.push(Origin::Input(index as usize))),
-_ => held[&slot],
-}
-}
+    fn read(&mut self, slot: Slot, held: &mut Held) -> usize {
+        match slot {
+            Slot::Input(index) => {
+                *held.entry(slot).or_insert_with(|| self.push(Origin::Input(index as usize)))
+            }
+            _ => held[&slot],
+        }
+    }
 
-fn follow(&mut self, steps: &[Step], held: &mut Held) {
+    fn follow(&mut self, steps: &[Step], held: &mut Held) {
         let mut links = BTreeMap::<usize, Link>::new();
         let me = self.rank as u32;
         for (step, transfers) in steps.iter().map(|step| &step.transfers).enumerate() {
             let mut arrivals = Vec::new();
             for transfer in transfers.iter().filter(|transfer| transfer.from == me || transfer.to == me) {
-                let value = if transfer.from == me { self.read(transfer.src, held) } else { self.push(Origin::Arrival) };
+                let value = if transfer.from == me {
+                    self.read(transfer.src, held)
+                } else {
+                    self.push(Origin::Arrival)
+                };
                 if transfer.to != me {
                     self.values[value].readers += 1;
                     list(&mut links.entry(transfer.to as usize).or_default().sends, step, value);
@@ -163,7 +183,8 @@ fn follow(&mut self, steps: &[Step], held: &mut Held) {
             match (slot, &self.values[value].origin) {
                 (Slot::Output(slot), _) => self.values[value].output = Some(slot as usize),
                 (Slot::Input(_), &Origin::Input(slot)) => {
-                    let (block, chunk) = (self.collective.alias(self.rank, slot / self.chunks), slot % self.chunks);
+                    let (block, chunk) =
+                        (self.collective.alias(self.rank, slot / self.chunks), slot % self.chunks);
                     let result = block.map(|block| held[&Slot::Output((block * self.chunks + chunk) as u32)]);
                     if let Some(result) = result.filter(|&result| result != value) {
                         (self.values[value].alias, self.values[result].alias) = (Some(result), Some(value));
@@ -182,7 +203,14 @@ fn follow(&mut self, steps: &[Step], held: &mut Held) {
                 self.values[operand].sums.push(id);
             }
         }
-        self.values.push(Value { origin, output: None, kept: None, sums: Vec::new(), readers: 0, alias: None });
+        self.values.push(Value {
+            origin,
+            output: None,
+            kept: None,
+            sums: Vec::new(),
+            readers: 0,
+            alias: None,
+        });
         id
     }
 

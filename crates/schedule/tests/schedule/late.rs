@@ -43,7 +43,10 @@ fn stragglar_meets_the_bound_with_one_port_for_any_ranks_chunks_and_late_rank() 
         let schedule = recipe.generate(allreduce(ranks)).unwrap().verify();
         let schedule = schedule.unwrap_or_else(|error| panic!("{ranks} ranks, {chunks} chunks: {error}"));
         assert_eq!(schedule.late, Some(Arrival { ranks: vec![late], step: 1 }));
-        assert_eq!(schedule.rounds_after_arrival(), Some(chunks - 1 + ranks.next_power_of_two().ilog2() as usize));
+        assert_eq!(
+            schedule.rounds_after_arrival(),
+            Some(chunks - 1 + ranks.next_power_of_two().ilog2() as usize)
+        );
         assert!(schedule.same_bits());
         assert!((0..ranks).all(|rank| schedule.shelf(rank).0.len() == if rank == late { 0 } else { each }));
         for step in &schedule.steps[1..] {
@@ -64,7 +67,8 @@ fn formulas(schedule: &Schedule) -> BTreeSet<String> {
     for step in &schedule.steps {
         let mut landing = HashMap::<_, (bool, Vec<_>)>::new();
         for sent in &step.transfers {
-            let value = held.get(&(sent.from, sent.src)).cloned().unwrap_or((sent.from, sent.from.to_string()));
+            let value =
+                held.get(&(sent.from, sent.src)).cloned().unwrap_or((sent.from, sent.from.to_string()));
             let (replaces, terms) = landing.entry((sent.to, sent.dst)).or_default();
             *replaces |= sent.action != Action::Add;
             terms.push(value);
@@ -83,28 +87,39 @@ fn two_hop_adds_as_the_ordinary_algorithms_do_whoever_is_late() {
     let mut rng = Rng::with_seed(2);
     for ranks in (3..=20).flat_map(|ranks| [ranks; 12]) {
         let count = rng.usize(2..=2 * ranks);
-        let hosts = Arc::new(Hosts::new((0..ranks).map(|rank| if count > ranks { rank } else { rng.usize(..count) })));
-        let mut late: Vec<_> = (0..ranks).filter(|&rank| hosts.host_of(rank) != hosts.host_of(ranks / 2)).collect();
+        let hosts = Arc::new(Hosts::new(
+            (0..ranks).map(|rank| if count > ranks { rank } else { rng.usize(..count) }),
+        ));
+        let mut late: Vec<_> =
+            (0..ranks).filter(|&rank| hosts.host_of(rank) != hosts.host_of(ranks / 2)).collect();
         if late.is_empty() {
             continue;
         }
         rng.shuffle(&mut late);
         late.truncate(rng.usize(1..5));
         let among = |algorithm| Recipe::across(algorithm, Kind::Allreduce, &hosts, true);
-        let schedule = among(Algorithm::TwoHop).with_late(&late).generate(allreduce(ranks)).unwrap().verify().unwrap();
+        let schedule =
+            among(Algorithm::TwoHop).with_late(&late).generate(allreduce(ranks)).unwrap().verify().unwrap();
         let ordinary = |algorithm| formulas(&among(algorithm).generate(allreduce(ranks)).unwrap());
         assert_eq!(formulas(&schedule), ordinary(Algorithm::TwoShot), "{late:?} on {hosts:?}");
-        assert!(!hosts.count().is_power_of_two() || formulas(&schedule) == ordinary(Algorithm::HalvingDoubling));
+        assert!(
+            !hosts.count().is_power_of_two() || formulas(&schedule) == ordinary(Algorithm::HalvingDoubling)
+        );
     }
 }
 
 #[test]
 fn after_the_arrival_two_hop_sends_one_buffer_over_each_link() {
     for ranks in 2..=33 {
-        let schedule = Recipe::from(Algorithm::TwoHop).with_late(&[ranks / 2]).generate(allreduce(ranks)).unwrap();
+        let schedule =
+            Recipe::from(Algorithm::TwoHop).with_late(&[ranks / 2]).generate(allreduce(ranks)).unwrap();
         let mut load = HashMap::<_, usize>::new();
-        for sent in schedule.steps[1..].iter().flat_map(|step| &step.transfers).filter(|sent| sent.from != sent.to) {
-            [(sent.from, true), (sent.to, false)].into_iter().for_each(|port| *load.entry(port).or_default() += 1);
+        for sent in
+            schedule.steps[1..].iter().flat_map(|step| &step.transfers).filter(|sent| sent.from != sent.to)
+        {
+            [(sent.from, true), (sent.to, false)]
+                .into_iter()
+                .for_each(|port| *load.entry(port).or_default() += 1);
         }
         assert!(load.len() == 2 * ranks && load.values().all(|&chunks| chunks == schedule.chunks));
     }
@@ -130,10 +145,12 @@ fn the_verifier_keeps_late_ranks_out_of_the_early_steps_also_from_a_file() {
 
 #[test]
 fn the_simulated_break_even_delay_is_that_of_the_formula() {
-    let network = Network { topology: "hub:8".parse().unwrap(), ranks_per_node: 1, latency: 0.0, bandwidth: 56_000.0 };
+    let network =
+        Network { topology: "hub:8".parse().unwrap(), ranks_per_node: 1, latency: 0.0, bandwidth: 56_000.0 };
     let time = |algorithm: Algorithm| network.time_recipe(&algorithm.into(), allreduce(8), 56_000).unwrap();
     let (ring, stragglar) = (time(Algorithm::Ring), time(Algorithm::Stragglar));
-    let near = |seconds: f64, expected: f64| assert!((seconds - expected).abs() < 1e-4, "{seconds}, not {expected}");
+    let near =
+        |seconds: f64, expected: f64| assert!((seconds - expected).abs() < 1e-4, "{seconds}, not {expected}");
     near(stragglar.after_arrival(1.0), 9.0 / 7.0);
     near(stragglar.break_even(ring).unwrap(), 22.0 / 56.0);
     assert_eq!(time(Algorithm::LateBroadcast).break_even(ring), None);

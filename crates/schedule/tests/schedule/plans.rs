@@ -11,7 +11,8 @@ use tutti_schedule::{Action, Algorithm, Collective, Kind, Recipe, Slot, Verified
 use crate::built_ins;
 use crate::random_schedule::random_schedule;
 
-const ACCESSES: [Access; 6] = [Access::Staged, Access::Traded, Access::ReadInputs, Access::Read, Access::ReadWrite, Access::WriteFirst];
+const ACCESSES: [Access; 6] =
+    [Access::Staged, Access::Traded, Access::ReadInputs, Access::Read, Access::ReadWrite, Access::WriteFirst];
 
 /// The owner, the area, the other end of a lane, the block or slot, and the chunk of a buffer.
 type Address = (usize, Area, usize, usize, u32);
@@ -41,7 +42,10 @@ impl Simulation {
             (Area::Input, Some(block)) => (rank, Area::Output, 0, block, chunk),
             (Area::Input | Area::Output, _) => (rank, place.area, 0, index, chunk),
             (Area::Stage, _) => (rank, Area::Stage, 0, index, 0),
-(Area::Shelf, _) => { assert_eq!(viewer, rank); (rank, Area::Shelf, 0, index, 0) }
+            (Area::Shelf, _) => {
+                assert_eq!(viewer, rank);
+                (rank, Area::Shelf, 0, index, 0)
+            }
             (Area::LaneTo, _) => (viewer, Area::LaneTo, rank, index, 0),
             (Area::LaneFrom, _) => (rank, Area::LaneTo, viewer, index, 0),
         }
@@ -97,25 +101,30 @@ impl Simulation {
 
 /// The ranks that are summed in a value on a shelf, from a plain run of the early steps.
 fn ranks_in(schedule: &Verified, rank: usize, kept: &Kept) -> u64 {
-let mut held = HashMap::<(u32, Slot), (u32, u64)>::new();
-for rank in 0..schedule.collective.ranks() as u32 {
-held.extend((0..schedule.chunks as u32).map(|chunk| ((rank, Slot::Input(chunk)), (chunk, 1 << rank))));
-}
-for step in &schedule.steps[..schedule.late.as_ref().unwrap().step] {
-let mut sent: Vec<_> = step.transfers.iter().map(|sent| (sent, held[&(sent.from, sent.src)])).collect();
-sent.sort_by_key(|(sent, _)| sent.action == Action::Add);
-for (sent, (chunk, ranks)) in sent {
-let old = if sent.action == Action::Add { held[&(sent.to, sent.dst)].1 } else { 0 };
-held.insert((sent.to, sent.dst), (chunk, old | ranks));
-}
-}
-let fits = |&(chunk, ranks): &(u32, u64)| (chunk, ranks.count_ones(), ranks.trailing_zeros()) == (kept.chunk, kept.contributions, kept.lowest);
-held.iter().find(|(site, value)| site.0 as usize == rank && fits(value)).unwrap().1.1
+    let mut held = HashMap::<(u32, Slot), (u32, u64)>::new();
+    for rank in 0..schedule.collective.ranks() as u32 {
+        held.extend(
+            (0..schedule.chunks as u32).map(|chunk| ((rank, Slot::Input(chunk)), (chunk, 1 << rank))),
+        );
+    }
+    for step in &schedule.steps[..schedule.late.as_ref().unwrap().step] {
+        let mut sent: Vec<_> =
+            step.transfers.iter().map(|sent| (sent, held[&(sent.from, sent.src)])).collect();
+        sent.sort_by_key(|(sent, _)| sent.action == Action::Add);
+        for (sent, (chunk, ranks)) in sent {
+            let old = if sent.action == Action::Add { held[&(sent.to, sent.dst)].1 } else { 0 };
+            held.insert((sent.to, sent.dst), (chunk, old | ranks));
+        }
+    }
+    let fits = |&(chunk, ranks): &(u32, u64)| {
+        (chunk, ranks.count_ones(), ranks.trailing_zeros()) == (kept.chunk, kept.contributions, kept.lowest)
+    };
+    held.iter().find(|(site, value)| site.0 as usize == rank && fits(value)).unwrap().1.1
 }
 fn simulate(schedule: &Verified, access: Access, in_place: bool, late_half: bool) {
     let (collective, n) = (schedule.collective, schedule.collective.ranks());
     let lower = if late_half { Plan::lower_late_half } else { Plan::lower };
-let plans: Vec<_> = (0..n).map(|rank| lower(schedule, rank, access, in_place)).collect();
+    let plans: Vec<_> = (0..n).map(|rank| lower(schedule, rank, access, in_place)).collect();
     let clocks = (0..n).map(|rank| (0..n).map(|other| usize::from(other == rank)).collect()).collect();
     let mut run =
         Simulation { collective, in_place, memory: HashMap::new(), clocks, marks: vec![Vec::new(); n] };
@@ -134,12 +143,12 @@ let plans: Vec<_> = (0..n).map(|rank| lower(schedule, rank, access, in_place)).c
             run.memory.insert(run.address(rank, &place(rank, Area::Output, block), chunk), fresh.clone());
         }
         let is_early = late_half && !schedule.late.as_ref().unwrap().ranks.contains(&rank);
-for (index, kept) in plans[rank].shelf.0.iter().enumerate() {
-let contributors = ranks_in(schedule, rank, kept);
-let cell = Cell { value: Some((0, kept.chunk, contributors)), ..fresh.clone() };
-run.memory.insert((rank, Area::Shelf, 0, index, 0), cell);
-}
-for (block, chunk) in pieces(if is_early { 0 } else { collective.input_blocks(rank) }) {
+        for (index, kept) in plans[rank].shelf.0.iter().enumerate() {
+            let contributors = ranks_in(schedule, rank, kept);
+            let cell = Cell { value: Some((0, kept.chunk, contributors)), ..fresh.clone() };
+            run.memory.insert((rank, Area::Shelf, 0, index, 0), cell);
+        }
+        for (block, chunk) in pieces(if is_early { 0 } else { collective.input_blocks(rank) }) {
             let value = Some((collective.input_block_id(rank, block) as u32, chunk, 1 << rank));
             run.memory.insert(
                 run.address(rank, &place(rank, Area::Input, block), chunk),
@@ -182,8 +191,8 @@ for (block, chunk) in pieces(if is_early { 0 } else { collective.input_blocks(ra
 fn simulate_all_ways(schedule: &Verified) {
     for access in ACCESSES {
         for (in_place, late_half) in [(false, false), (true, false), (false, true), (true, true)] {
-let late_half = late_half && schedule.late.is_some();
-let outcome = std::panic::catch_unwind(|| simulate(schedule, access, in_place, late_half));
+            let late_half = late_half && schedule.late.is_some();
+            let outcome = std::panic::catch_unwind(|| simulate(schedule, access, in_place, late_half));
             assert!(outcome.is_ok(), "{access:?}, in place: {in_place}, of {}", schedule.to_json());
         }
     }
@@ -198,11 +207,13 @@ fn built_in_plans_are_right_and_free_of_races_and_deadlocks() {
 
 #[test]
 fn so_are_those_for_any_late_ranks() {
-for (ranks, late) in (2..=6).flat_map(|ranks| (1..(1 << ranks) - 1).map(move |late| (ranks, late))) {
-let late: Vec<_> = (0..ranks).filter(|rank| late >> rank & 1 == 1).collect();
-let schedule = Recipe::from(Algorithm::TwoHop).with_late(&late).generate(Collective::new(Kind::Allreduce, ranks).unwrap());
-simulate_all_ways(&schedule.unwrap().verify().unwrap());
-}
+    for (ranks, late) in (2..=6).flat_map(|ranks| (1..(1 << ranks) - 1).map(move |late| (ranks, late))) {
+        let late: Vec<_> = (0..ranks).filter(|rank| late >> rank & 1 == 1).collect();
+        let schedule = Recipe::from(Algorithm::TwoHop)
+            .with_late(&late)
+            .generate(Collective::new(Kind::Allreduce, ranks).unwrap());
+        simulate_all_ways(&schedule.unwrap().verify().unwrap());
+    }
 }
 
 #[test]

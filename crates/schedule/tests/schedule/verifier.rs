@@ -17,7 +17,7 @@ fn schedule(kind: Kind, ranks: usize, steps: &[&[Row]]) -> Schedule {
         collective: Collective::new(kind, ranks).unwrap(),
         chunks: 1,
         scratch: 2,
-late: None,
+        late: None,
         steps,
     }
 }

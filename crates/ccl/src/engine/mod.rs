@@ -1,8 +1,12 @@
 //! Takes a collective call from its description to an executor: checks it, and finds its plan.
 //! On one host, a warm call allocates nothing.
 
+mod late;
+
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use rustc_hash::FxBuildHasher;
 use strum::VariantArray;
@@ -11,11 +15,12 @@ use tutti_schedule::plan::Counts;
 use tutti_schedule::{Collective, Kind, Verified};
 
 use crate::call::{Buffers, Call};
+use crate::late::{Poll, Runs};
 use crate::messages::Mailbox;
-use crate::net::Team;
-use crate::protocol::frames::Signature;
+
+use crate::protocol::frames::{Frame, Signature};
 use crate::relay::{Itinerary, Relayer};
-use crate::select::{self, Reach, Route, Selector, Source, Task};
+use crate::select::{self, LatePlans, Reach, Route, Selector, Task, Watch};
 use crate::shm::{self, Script, Visitor};
 use crate::{Error, Result};
 
@@ -35,24 +40,34 @@ struct Ready {
     scripts: [[Option<Script>; 2]; Reach::VARIANTS.len()],
     /// Across hosts.
     itinerary: Option<Itinerary>,
+    /// For a call that looks out for late ranks, and how long it last took once all had come.
+    watch: Option<Arc<Watch>>,
+    last_duration: Duration,
 }
 
-enum Executor {
-    OneHost(Box<shm::Executor>),
-    Hosts(Box<Relayer>),
+/// The last call: its index in `ready`, and how it ran.
+#[derive(Default)]
+struct Ran {
+    index: usize,
+    reach: Reach,
+    in_place: bool,
+    late: Option<Arc<LatePlans>>,
 }
 
 pub(crate) struct Engine {
     /// Before the mailbox, so that its transports close while the job's network is still there.
-    executor: Executor,
+    relayer: Relayer,
+    /// On one host.
+    frames: Option<shm::Executor>,
     mailbox: Arc<Mailbox>,
     selector: Selector,
     isa: Isa,
     ready: Vec<Ready>,
-    /// The index of the last call in `ready`, and how it ran.
-    last: (usize, Reach, bool),
+    last: Ran,
     /// What an outdated call leaves, whose memory the next one takes over.
     spare: (Option<Script>, Option<Itinerary>),
+    poll: Poll,
+    runs: Runs,
     evictions: usize,
     sequence: u64,
 }
@@ -61,16 +76,16 @@ impl Engine {
     pub fn new(mailbox: Arc<Mailbox>) -> Self {
         let group = &mailbox.group;
         Self {
-            executor: match group.team {
-                None => Executor::OneHost(shm::Executor::new(group).into()),
-                Some(_) => Executor::Hosts(Relayer::new(group).into()),
-            },
+            relayer: Relayer::new(group),
+            frames: group.team.is_none().then(|| shm::Executor::new(group)),
+            selector: Selector::new(group.settings.late_ranks.clone()),
             mailbox,
-            selector: Selector::default(),
             isa: Isa::best(),
             ready: Vec::new(),
-            last: (0, Reach::Staged, true),
+            last: Ran::default(),
             spare: (None, None),
+            poll: Poll::default(),
+            runs: Runs::default(),
             evictions: 0,
             sequence: 0,
         }
@@ -86,25 +101,26 @@ impl Engine {
         self.sequence
     }
 
-    pub fn choose(&mut self, kind: Kind, source: Option<Source>) {
-        self.selector.choose(kind, source);
+    /// Changes how calls of one kind are run.
+    pub fn steer(&mut self, kind: Kind, change: impl FnOnce(&mut Selector)) {
+        change(&mut self.selector);
         self.ready.retain(|ready| ready.collective.kind() != kind);
-        self.last.0 = usize::MAX;
+        self.last.index = usize::MAX;
     }
 
     pub fn last_route(&self) -> Option<Route> {
-        let (index, reach, in_place) = self.last;
+        let Ran { index, reach, in_place, ref late } = self.last;
         let ready = self.ready.get(index)?;
-        Some(match &ready.itinerary {
-            Some(itinerary) => Route {
-                algorithm: itinerary.plan.name.clone(),
-                transfer: Team::of(&self.mailbox.group).transport().0.into(),
-            },
-            None => Route {
-                algorithm: ready.scripts[reach as usize][usize::from(in_place)].as_ref()?.plan.name.clone(),
-                transfer: reach.into(),
-            },
-        })
+        let (algorithm, late_ranks) = match (late, &ready.itinerary) {
+            (Some(late), _) => (&late.schedule.name, late.schedule.late.as_ref()?.ranks.clone()),
+            (None, Some(itinerary)) => (&itinerary.plan.name, Vec::new()),
+            (None, None) => {
+                (&ready.scripts[reach as usize][usize::from(in_place)].as_ref()?.plan.name, Vec::new())
+            }
+        };
+        let transfer =
+            self.mailbox.group.team.as_ref().map_or(reach.into(), |team| team.transport().0.into());
+        Some(Route { algorithm: algorithm.clone(), transfer, late_ranks })
     }
 
     pub fn direct_schedule(&mut self, call: &Call) -> Result<Arc<Verified>> {
@@ -135,53 +151,82 @@ impl Engine {
     fn fail(&mut self, error: Error, call: &Call, buffers: &Buffers) -> Error {
         let group = &self.mailbox.group;
         let error = group.fail(error);
-        match &mut self.executor {
-            _ if error == Error::Forked => {}
-            Executor::Hosts(relayer) => relayer.cancel(group),
-            Executor::OneHost(executor) => {
-                if let Some(offered) = executor.end_visit(group) {
-                    let written = (buffers.output, buffers.lengths.1 * call.dtype.size());
-                    group.take_back(Visitor::Collective, (offered == Reach::Direct).then_some(written));
-                }
-            }
+        if error == Error::Forked {
+            return error;
+        }
+        if let Some(offered) = self.frames.as_mut().and_then(|frames| frames.end_visit(group)) {
+            let written = (buffers.output, buffers.lengths.1 * call.dtype.size());
+            group.take_back(Visitor::Collective, (offered == Reach::Direct).then_some(written));
+        }
+        if !self.relayer.cancel(group) {
+            std::mem::forget((std::mem::take(&mut self.runs), std::mem::take(&mut self.poll)));
         }
         error
     }
 
     #[inline]
     unsafe fn try_run(&mut self, call: &Call, counts: Counts, buffers: &Buffers) -> Result<()> {
-        self.mailbox.group.check(self.mailbox.group.next_frame())?;
+        let number = self.mailbox.group.next_frame();
+        self.mailbox.group.check(number)?;
         self.sequence += 1;
         let index = self.find_ready(call, counts)?;
-        let (mailbox, ready) = (&*self.mailbox, &mut self.ready[index]);
-        if buffers.lengths != ready.lengths {
-            return Err(wrong_lengths(call, buffers.lengths, ready.lengths));
+        let Ready { signature, lengths, ref watch, .. } = self.ready[index];
+        if buffers.lengths != lengths {
+            return Err(wrong_lengths(call, buffers.lengths, lengths));
         }
+        (self.last.index, self.last.late) = (index, None);
+        self.frames.iter_mut().for_each(|frames| frames.open(self.sequence, signature));
+        if self.frames.is_none() || watch.is_some() {
+            self.relayer.courier.begin(
+                &self.mailbox.group,
+                Frame { number, sequence: self.sequence, signature, continues: false },
+            );
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match watch.clone() {
+                None => self.run_ordinary(index, call, counts, buffers)?,
+                Some(watch) => self.run_around_late_ranks(index, call, &watch, buffers)?,
+            }
+        }
+        let group = &self.mailbox.group;
+        if let Some(team) = &group.team {
+            self.relayer.courier.note_last_arrival(group);
+            team.note_finished(number);
+            group.status(group.seat).finished.store(number, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    /// On one host, a frame must be open.
+    #[inline(always)]
+    unsafe fn run_ordinary(
+        &mut self,
+        index: usize,
+        call: &Call,
+        counts: Counts,
+        buffers: &Buffers,
+    ) -> Result<()> {
+        let (mailbox, ready) = (&*self.mailbox, &mut self.ready[index]);
         let (group, collective, block_bytes, reducer) =
             (&mailbox.group, ready.collective, ready.block_bytes, &ready.reducer);
         let task = || Task { group, call, collective, block_bytes };
-        self.last.0 = index;
-
-        let executor = match &mut self.executor {
-            Executor::OneHost(executor) => executor,
-            Executor::Hosts(relayer) => {
-                let itinerary = match &mut ready.itinerary {
-                    Some(itinerary) => itinerary,
-                    missing => {
-                        let plan = self.selector.relay(task(), reducer.width(true) > reducer.width(false))?;
-                        missing.insert(Itinerary::new(group, plan, counts, *reducer, self.spare.1.take()))
-                    }
-                };
-                // SAFETY: the itinerary is bound to the buffers' lengths, and the rest is the caller's promise.
-                return unsafe { relayer.run(mailbox, (self.sequence, ready.signature), itinerary, buffers) };
-            }
+        let Some(executor) = &mut self.frames else {
+            let itinerary = match &mut ready.itinerary {
+                Some(itinerary) => itinerary,
+                missing => {
+                    let plan = self.selector.relay(task(), reducer)?;
+                    missing.insert(Itinerary::new(group, plan, counts, *reducer, self.spare.1.take()))
+                }
+            };
+            // SAFETY: the itinerary is bound to the buffers' lengths, and the rest is the caller's promise.
+            return unsafe { self.relayer.run(mailbox, itinerary, buffers) };
         };
-        executor.open(self.sequence, ready.signature);
         let (reach, in_place) = match ready.direct_pays {
-            true => executor.negotiate(mailbox, &task(), counts, buffers)?,
+            true => executor.negotiate(mailbox, &task(), counts, buffers, false)?,
             false => (Reach::Staged, true),
         };
-        self.last = (index, reach, in_place);
+        (self.last.reach, self.last.in_place) = (reach, in_place);
         let script = match &mut ready.scripts[reach as usize][usize::from(in_place)] {
             Some(script) => script,
             missing => {
@@ -212,8 +257,8 @@ impl Engine {
             return Err(Error::Invalid(format!("{call} has more elements than any memory holds")));
         }
         let signature = call.signature(self.selector.digest(call) ^ counts_digest);
-        let found = match self.ready.get(self.last.0) {
-            Some(ready) if ready.signature == signature => Some(self.last.0),
+        let found = match self.ready.get(self.last.index) {
+            Some(ready) if ready.signature == signature => Some(self.last.index),
             _ => self.ready.iter().position(|ready| ready.signature == signature),
         };
         match found {
@@ -248,6 +293,8 @@ impl Engine {
             direct_pays: select::direct_pays(collective, block_bytes),
             scripts: Default::default(),
             itinerary: None,
+            watch: self.selector.watch(Task { group, call, collective, block_bytes }),
+            last_duration: Duration::ZERO,
         };
         if stale.is_none() && self.ready.len() < READY_CALLS {
             self.ready.push(ready);
