@@ -68,9 +68,15 @@ def bench(peer: Peer, prefix: Path, options: argparse.Namespace, flags: list[str
     command = [str(prefix / "bin/mpirun"), *peer.flags, *placement, "-n", str(options.ranks)]
     command += [str(options.tutti), "bench", options.collectives, "--backend", "tutti,mpi", "--format", "json"]
     command += ["--sizes", options.sizes, "--dtype", options.dtype, *flags]
+    command += ["--late", options.late] if options.late else []
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     results: list[dict[str, Any]] = json.loads(output)["results"]
     return results
+
+
+def time_of(row: dict[str, Any]) -> float:
+    """With late ranks, the time after the last has come."""
+    return float(row.get("after_late_us", row["time_us"]))
 
 
 def size_name(size: int) -> str:
@@ -84,9 +90,7 @@ def table(runs: list[tuple[str, list[dict[str, Any]]]]) -> str:
     pairs = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for peer, results in runs:
         for ours, theirs in zip(results[::2], results[1::2], strict=True):
-            pairs[ours["collective"]][ours["bytes"]][peer].append(
-                (theirs["time_us"] / ours["time_us"], ours["time_us"])
-            )
+            pairs[ours["collective"]][ours["bytes"]][peer].append((time_of(theirs) / time_of(ours), time_of(ours)))
 
     sizes = max(pairs.values(), key=len)
     lines = ["| | " + " | ".join(map(size_name, sizes)) + " | mean |", "|---" * (len(sizes) + 2) + "|"]
@@ -108,6 +112,7 @@ def main() -> None:
     parser.add_argument("--collectives", default="allreduce,reduce_scatter,allgather,alltoall,broadcast")
     parser.add_argument("--sizes", default="64,1K,16K,256K,4M,64M")
     parser.add_argument("--dtype", default="f32")
+    parser.add_argument("--late", help="as for tutti bench")
     parser.add_argument("--modes", default="host,shared,host-fresh,shared-fresh", help="default: %(default)s")
     parser.add_argument("--peers", default=",".join(peer.name for peer in PEERS), help="default: %(default)s")
     parser.add_argument("--repeat", type=int, default=1, help="runs beside each MPI")

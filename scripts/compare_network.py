@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from compare_mpi import PEERS, ROOT, build, install, size_name
+from compare_mpi import PEERS, ROOT, build, install, size_name, time_of
 
 TESTNET = str(ROOT / "scripts/testnet")
 Results = list[dict[str, Any]]
@@ -55,10 +55,11 @@ def beside_open_mpi(options: argparse.Namespace) -> Results:
         "--sizes",
         options.sizes,
         "--backend",
-        "tutti,mpi",
+        "tutti,mpi,ordinary" if options.late else "tutti,mpi",
         "--transport",
         options.transport,
     ]
+    command += ["--late", options.late] if options.late else []
     return results_of(command + ["--format", "json"] + ["--iters", str(options.iters)] * bool(options.iters))
 
 
@@ -73,7 +74,7 @@ def gloo(options: argparse.Namespace, sizes: list[int]) -> Results:
             "ignore",
             str(ROOT / "scripts/gloo_bench.py"),
         ]
-        arguments = [options.collectives, ",".join(map(str, sizes)), str(options.iters)]
+        arguments = [options.collectives, ",".join(map(str, sizes)), str(options.iters), options.late or ""]
         return subprocess.Popen(command + arguments, stdout=subprocess.PIPE)
 
     ranks = options.hosts * options.ranks_per_host
@@ -108,6 +109,17 @@ def times(ratio: float) -> str:
     return "" if math.isnan(ratio) else f"{ratio:.2f}x"
 
 
+def report_late(options: argparse.Namespace) -> None:
+    results = beside_open_mpi(options)
+    of_gloo = gloo(options, [row["bytes"] for row in results[::3]]) if options.python else []
+    print("| Size | After the arrival (us) | Over size / rate | Open MPI | Ordinary | Gloo |\n" + "|---" * 6 + "|")
+    for index, ours in enumerate(results[::3]):
+        time = time_of(ours)
+        floor = f"{time * options.mbit / 8 / ours['bytes'] - 1:+.1%}" if options.mbit else ""
+        others = [times(time_of(row) / time) for row in results[3 * index + 1 :][:2] + of_gloo[index:][:1]]
+        print("| " + " | ".join([size_name(ours["bytes"]), f"{time:,.0f}", floor, *others]) + " |")
+
+
 def report(options: argparse.Namespace) -> None:
     results = beside_open_mpi(options)
     pairs = list(zip(results[::2], results[1::2], strict=True))
@@ -137,10 +149,12 @@ def main() -> None:
     parser.add_argument("--collectives", default="allreduce,reduce_scatter,allgather,alltoall,broadcast")
     parser.add_argument("--sizes", default="64,1K,16K,256K,4M,64M")
     parser.add_argument("--iters", type=int, default=0, help="timed calls [default: by time]")
+    parser.add_argument("--late", help="RANK:MS,... Times an allreduce from the last arrival")
     parser.add_argument("--transport", default="tcp")
     parser.add_argument("--python", type=Path, help="a Python that has torch [default: leave Gloo out]")
     parser.add_argument("--tutti", type=Path, help="the binary [default: build it]")
     options = parser.parse_args()
+    options.collectives = "allreduce" if options.late else options.collectives
     options.tutti = (options.tutti or build()).resolve()
 
     os.environ["TESTNET"] = f"compare{os.getpid()}"
@@ -148,7 +162,7 @@ def main() -> None:
         subprocess.run(
             [TESTNET, "create", str(options.hosts), f"{options.mbit}mbit" if options.mbit else ""], check=True
         )
-        report(options)
+        (report_late if options.late else report)(options)
     except subprocess.CalledProcessError as error:
         sys.exit(f"compare_network: {' '.join(error.cmd)} failed with status {error.returncode}")
     finally:

@@ -1,7 +1,7 @@
 """Times Gloo as `tutti bench` times its back ends, and prints the same JSON. One process is one rank.
 
-Usage: gloo_bench.py COLLECTIVES BYTES,... ITERATIONS, with torch.distributed's variables set. 0 iterations
-means as many as fill the time.
+Usage: gloo_bench.py COLLECTIVES BYTES,... ITERATIONS LATE, with torch.distributed's variables set. 0 iterations
+means as many as fill the time. LATE is empty, or RANK:MS,... for the time after the last arrival.
 """
 
 import json
@@ -39,8 +39,20 @@ def batch(call: Callable[[], object], calls: int) -> float:
     return float(seconds)
 
 
+def after_late(call: Callable[[], object], delays: dict[int, float]) -> float:
+    """The test hosts share one clock."""
+    dist.barrier()
+    time.sleep(delays.get(dist.get_rank(), 0))
+    arrived = time.monotonic()
+    call()
+    latest = torch.tensor([arrived, time.monotonic()], dtype=torch.float64)
+    dist.all_reduce(latest, dist.ReduceOp.MAX)
+    return float(latest[1] - latest[0])
+
+
 def main() -> None:
     collectives, sizes, iterations = sys.argv[1].split(","), map(int, sys.argv[2].split(",")), int(sys.argv[3])
+    delays = {int(rank): float(ms) / 1e3 for rank, ms in (late.split(":") for late in sys.argv[4].split(",") if late)}
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     results = []
@@ -49,7 +61,9 @@ def main() -> None:
             call = prepare(collective, size)
             warm_up = batch(call, 1)
             calls = 1 if iterations else max(1, min(50, int(0.02 / warm_up)))
-            seconds = statistics.median(batch(call, calls) for _ in range(iterations or 15))
+            seconds = statistics.median(
+                after_late(call, delays) if delays else batch(call, calls) for _ in range(iterations or 15)
+            )
             results.append({"collective": collective, "backend": "gloo", "bytes": size, "time_us": seconds * 1e6})
     if dist.get_rank() == 0:
         print(json.dumps({"results": results}))

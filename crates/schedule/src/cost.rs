@@ -286,9 +286,10 @@ pub fn network_segment(buffer_bytes: usize, hosts: usize) -> usize {
 }
 
 /// The same after late ranks have arrived. No link has time to spare then, so the time for the first
-/// segment of every chunk is never made up.
-pub fn late_segment(buffer_bytes: usize, hosts: usize) -> usize {
-    (buffer_bytes / (64 * hosts)).clamp(20 << 10, 1 << 20)
+/// segment of every chunk is never made up. This size balances that against the messages' overhead.
+pub fn late_segment(chunk_bytes: usize, seconds_per_byte: f64) -> usize {
+    ((chunk_bytes as f64 * Model::NETWORK.per_step / seconds_per_byte).sqrt() as usize)
+        .clamp(8 << 10, 1 << 20)
 }
 
 /// Whether an allreduce of so many bytes among so many hosts looks out for late ones. From this size on

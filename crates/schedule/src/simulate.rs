@@ -194,7 +194,8 @@ impl<'a> Simulation<'a> {
             )));
         }
         let (nodes, bytes) = (self.network.topology.nodes(), self.block_bytes);
-        let first_segments = bytes.min(((nodes - 1) * late_segment(bytes as usize, nodes)) as f64);
+        let segment = late_segment(bytes as usize / nodes, 1.0 / self.network.bandwidth);
+        let first_segments = bytes.min(((nodes - 1) * segment) as f64);
         Ok(self.end
             + if self.streams && nodes > 1 {
                 first_segments / self.network.bandwidth + self.network.latency

@@ -66,6 +66,7 @@ impl Engine {
         }
         self.last.late = first;
         self.ready[index].last_duration = began.elapsed();
+        self.relayer.courier.note_speed(task.block_bytes, began.elapsed());
         Ok(())
     }
 
@@ -135,7 +136,13 @@ impl Engine {
 
     unsafe fn relay_part(&mut self, plan: Arc<NamedRelay>, part: &Buffers) -> Result<()> {
         let (reducer, counts) = (self.ready[self.last.index].reducer, Counts::Even(part.lengths.0));
-        let itinerary = Itinerary::new(&self.mailbox.group, plan, counts, reducer, self.spare.1.take());
+        let itinerary = Itinerary::new(
+            (&self.mailbox.group, &self.relayer.courier),
+            plan,
+            counts,
+            reducer,
+            self.spare.1.take(),
+        );
         // SAFETY: the itinerary is bound to the part's lengths, and the rest is the caller's promise.
         unsafe { self.relayer.run(&self.mailbox, self.spare.1.insert(itinerary), part) }
     }

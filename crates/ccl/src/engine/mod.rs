@@ -216,7 +216,13 @@ impl Engine {
                 Some(itinerary) => itinerary,
                 missing => {
                     let plan = self.selector.relay(task(), reducer)?;
-                    missing.insert(Itinerary::new(group, plan, counts, *reducer, self.spare.1.take()))
+                    missing.insert(Itinerary::new(
+                        (group, &self.relayer.courier),
+                        plan,
+                        counts,
+                        *reducer,
+                        self.spare.1.take(),
+                    ))
                 }
             };
             // SAFETY: the itinerary is bound to the buffers' lengths, and the rest is the caller's promise.

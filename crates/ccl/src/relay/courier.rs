@@ -15,6 +15,8 @@ use crate::transport::{Envelope, Router};
 /// Turns without progress before a rank starts to yield.
 const SPINS: u32 = 30;
 const RANK_BITS: u32 = 16;
+/// Until it is measured: 250 Mbit/s, because segments that are too long cost the most time.
+const FIRST_SLOWNESS: u8 = 15;
 
 /// The outcome of trying every transfer once.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +34,11 @@ pub(crate) struct Courier {
     /// When this rank arrived, and the last that it has word from: microseconds of the wall clock, above the rank.
     arrived: u64,
     latest: u64,
+    /// The time for a byte, as a power of two of picoseconds: as this rank has last measured it, the
+    /// most that it has word of in this call, and the most in the call before, which all ranks know alike.
+    own_slowness: u8,
+    heard_slowness: u8,
+    agreed_slowness: u8,
 }
 
 impl Courier {
@@ -41,6 +48,9 @@ impl Courier {
             frame: Frame::default(),
             arrived: 0,
             latest: 0,
+            own_slowness: FIRST_SLOWNESS,
+            heard_slowness: FIRST_SLOWNESS,
+            agreed_slowness: FIRST_SLOWNESS,
         }
     }
 
@@ -48,7 +58,17 @@ impl Courier {
         let micros = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         self.arrived = micros << RANK_BITS | group.rank as u64;
         (self.frame, self.latest) = (frame, self.arrived);
+        self.agreed_slowness = std::mem::replace(&mut self.heard_slowness, self.own_slowness);
         group.team.iter().for_each(|team| team.note_call(frame));
+    }
+
+    pub fn note_speed(&mut self, bytes: usize, time: Duration) {
+        self.own_slowness = (time.as_secs_f64() * 1e12 / bytes as f64).log2().round().min(40.0) as u8;
+    }
+
+    /// The same on all ranks of a group that spans hosts.
+    pub fn seconds_per_byte(&self) -> f64 {
+        f64::from(self.agreed_slowness).exp2() * 1e-12
     }
 
     /// Counts the last arrival, once there has been word from all.
@@ -59,7 +79,10 @@ impl Courier {
 
     pub fn envelope(&self, Cargo { bytes, contributions, lowest }: Cargo) -> Envelope {
         let Frame { number, signature, .. } = self.frame;
-        let origin = number << 32 | u64::from(contributions - 1) << 16 | u64::from(lowest);
+        let origin = number << 40
+            | u64::from(self.heard_slowness) << 32
+            | u64::from(contributions - 1) << 16
+            | u64::from(lowest);
         Envelope { bytes, words: [signature as u64, (signature >> 64) as u64, origin, self.latest] }
     }
 
@@ -72,10 +95,11 @@ impl Courier {
         };
         let (Frame { number, sequence, signature, .. }, theirs) =
             (self.frame, Signature::from(low) | Signature::from(high) << 64);
-        if theirs != signature || (origin >> 32) as u32 != number as u32 {
+        if theirs != signature || origin >> 40 != number << 40 >> 40 {
             return Err(Call::mismatch(sequence, [(group.rank, signature), (peer, theirs)]));
         }
         self.latest = self.latest.max(latest);
+        self.heard_slowness = self.heard_slowness.max((origin >> 32) as u8);
         Ok(Some(Cargo {
             bytes,
             contributions: u32::from((origin >> 16) as u16) + 1,

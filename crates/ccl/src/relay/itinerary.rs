@@ -9,6 +9,7 @@ use tutti_schedule::cost::{late_segment, network_segment};
 use tutti_schedule::plan::relay::{Origin, Relay};
 use tutti_schedule::plan::{Area, Counts, Cut, Half};
 
+use super::Courier;
 use crate::group::Group;
 use crate::net::Carrier;
 use crate::select::SEGMENT_BYTES;
@@ -22,6 +23,9 @@ pub(crate) struct NamedRelay {
     /// About how many chunks a rank must hold at a time, if any. It is the same on all ranks.
     pub held: Option<usize>,
     pub half: Option<Half>,
+    /// Whether this rank's sends to other hosts stay a few lanes ahead of what it gets back from them.
+    /// That must be all that those depend on, and come in one step.
+    pub paced: bool,
 }
 
 impl NamedRelay {
@@ -33,6 +37,7 @@ impl NamedRelay {
             name,
             relay,
             half: None,
+            paced: false,
         }
     }
 }
@@ -53,7 +58,7 @@ pub(crate) struct Itinerary {
 impl Itinerary {
     /// Segments and window follow from what all ranks know alike. `old` lends its memory.
     pub fn new(
-        group: &Group,
+        (group, courier): (&Group, &Courier),
         plan: Arc<NamedRelay>,
         counts: Counts,
         reducer: Reducer,
@@ -74,7 +79,7 @@ impl Itinerary {
             [source, output.or(value.kept.map(on_shelf)).unwrap_or(0..0)]
         }));
 
-        let wanted = segment_bytes(group, &plan, &cut, width);
+        let wanted = segment_bytes(group, &plan, &cut, width, courier.seconds_per_byte());
         let room = plan.held.map_or(usize::MAX, |held| MEMORY_BYTES / held);
         let segment_len =
             ((wanted.min(if cut.longest() * width <= room { room } else { room / 2 }) / width) / 64 * 64)
@@ -99,18 +104,20 @@ impl Itinerary {
 }
 
 /// The best size for a message, if there is room. `width` is the bytes in an element of a partial sum.
-fn segment_bytes(group: &Group, plan: &NamedRelay, cut: &Cut, width: usize) -> usize {
+fn segment_bytes(group: &Group, plan: &NamedRelay, cut: &Cut, width: usize, seconds_per_byte: f64) -> usize {
     let Some(team) = &group.team else { return SEGMENT_BYTES };
     let (kind, hosts, is_late) =
         (plan.relay.collective.kind(), team.hosts.count(), plan.half == Some(Half::Late));
     let blocks = if kind.has_block_per_rank() { group.size() } else { 1 };
-    let segment = if is_late { late_segment } else { network_segment };
-    let wanted = segment(cut.counts.largest().saturating_mul(blocks * cut.element), hosts);
+    let wanted = match is_late {
+        true => late_segment(cut.longest() * width, seconds_per_byte),
+        false => network_segment(cut.counts.largest().saturating_mul(blocks * cut.element), hosts),
+    };
     // With the other transports each large message costs a handshake, so segments are small only
     // where they must fill a pipeline of hosts.
     match team.carrier() {
         Carrier::Tcp => wanted,
-        _ if is_late => wanted.max(64 << 10),
+        _ if is_late => wanted,
         _ if (kind.is_rooted() || kind == Kind::Scan) && hosts > 2 => wanted.max(256 << 10),
         // Longer ones delay the handshakes of the other direction, which queue behind them.
         _ if cut.longest() * width > 2 << 20 => 1 << 20,

@@ -27,6 +27,8 @@ use values::Values;
 
 /// After this much from one peer, or of own work, the sends get their turn again.
 const TURN_BYTES: usize = 64 << 10;
+/// How far a paced rank sends ahead.
+const LANES_AHEAD: usize = 2;
 
 /// A position in the messages of one direction of a link.
 #[derive(Default, Clone, Copy)]
@@ -53,6 +55,8 @@ impl Queue {
 struct Traffic {
     sends: Queue,
     unflushed: bool,
+    /// Whether the next send waits for its pace.
+    ahead: bool,
     receives: Queue,
     /// Where the message that is arriving goes.
     landing: Option<*mut u8>,
@@ -121,8 +125,7 @@ impl Batch {
     unsafe fn turn(&mut self, courier: &mut Courier, group: &Group, plan: &Itinerary) -> Result<Turn> {
         let links = &plan.relay().links;
         // SAFETY: the values point into the caller's buffers, or into their own memory.
-        let mut moved =
-            unsafe { self.send_all(courier, group, links)? | self.values.work(plan, TURN_BYTES)? };
+        let mut moved = unsafe { self.send_all(courier, group, plan)? | self.values.work(plan, TURN_BYTES)? };
         moved |= self.receive_roll_call(courier, group)?;
         let earliest = self.values.is_full().then(|| self.earliest(links)).flatten();
         for index in 0..links.len() {
@@ -139,8 +142,11 @@ impl Batch {
     /// The step and lane of the earliest message that is still to go or come, and its peer.
     fn earliest(&self, links: &[Link]) -> Option<((usize, usize), usize)> {
         let heads = links.iter().zip(&self.traffic).flat_map(|(link, traffic)| {
-            [traffic.receives.head(&link.receives), traffic.sends.head(&link.sends)]
-                .map(|head| Some((head?, link.peer)))
+            [
+                traffic.receives.head(&link.receives),
+                traffic.sends.head(&link.sends).filter(|_| !traffic.ahead),
+            ]
+            .map(|head| Some((head?, link.peer)))
         });
         heads.flatten().map(|((step, lane, _), peer)| ((step, lane), peer)).min_by_key(|&(turn, _)| turn)
     }
@@ -165,7 +171,8 @@ impl Batch {
         next < ranks && distance >= next && distance.is_power_of_two()
     }
 
-    unsafe fn send_all(&mut self, courier: &mut Courier, group: &Group, links: &[Link]) -> Result<bool> {
+    unsafe fn send_all(&mut self, courier: &mut Courier, group: &Group, plan: &Itinerary) -> Result<bool> {
+        let links = &plan.relay().links;
         let (n, mut moved) = (group.size(), false);
         while self.roll_call.to_send < n && self.roll_call.to_send <= self.roll_call.to_receive {
             let (peer, empty) = (
@@ -189,12 +196,21 @@ impl Batch {
             (self.roll_call.to_send, moved) = (2 * self.roll_call.to_send, true);
         }
 
+        let is_paced = |link: &Link| plan.plan.paced && group.seat_of(link.peer).is_none();
+        let awaited_lanes = (links.iter().zip(&self.traffic).filter(|(link, _)| is_paced(link)))
+            .filter_map(|(link, traffic)| Some(traffic.receives.head(&link.receives)?.1));
+        let horizon = awaited_lanes.min().map_or(usize::MAX, |lane| lane + LANES_AHEAD);
         for (index, link) in links.iter().enumerate() {
             let peer = link.peer;
             while !Self::is_reserved(self.roll_call.to_send, (peer + n - group.rank) % n, n)
                 && let Some((_, lane, value)) = self.traffic[index].sends.head(&link.sends)
-                && let Some((payload, cargo)) = self.values.get(value, lane)
             {
+                self.traffic[index].ahead = lane >= horizon && is_paced(link);
+                let Some((payload, cargo)) =
+                    self.values.get(value, lane).filter(|_| !self.traffic[index].ahead)
+                else {
+                    break;
+                };
                 let envelope = courier.envelope(cargo);
                 // SAFETY: the value stays as it is until it is released below.
                 let progress =

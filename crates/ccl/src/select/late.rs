@@ -39,29 +39,39 @@ pub(crate) struct LatePlans {
     pub schedule: Arc<Verified>,
     /// Unless this rank is late.
     pub early: Option<Arc<NamedRelay>>,
+    /// In two-hop an owner's link has no time to spare, so a late rank must feed all owners evenly.
+    paced: bool,
     relay: OnceLock<Arc<NamedRelay>>,
     /// By reach, then by whether any rank is in place.
     plans: [[OnceLock<Arc<NamedPlan>>; 2]; Reach::VARIANTS.len()],
 }
 
-fn relay_for(schedule: &Verified, rank: usize, half: Half) -> Arc<NamedRelay> {
+fn relay_for(schedule: &Verified, rank: usize, half: Half) -> NamedRelay {
     let relay = Relay::lower_half(schedule, rank, half);
-    Arc::new(NamedRelay {
+    NamedRelay {
         half: Some(half),
         ..NamedRelay::new(schedule.name.clone(), relay, Cost::of(schedule).widest, true)
-    })
+    }
 }
 
 impl LatePlans {
-    fn new(schedule: Arc<Verified>, rank: usize) -> Self {
+    fn new(schedule: Arc<Verified>, rank: usize, is_two_hop: bool) -> Self {
         let is_early = schedule.late.as_ref().is_some_and(|late| !late.ranks.contains(&rank));
-        let early = is_early.then(|| relay_for(&schedule, rank, Half::Early));
-        Self { schedule, early, relay: OnceLock::new(), plans: Default::default() }
+        let early = is_early.then(|| relay_for(&schedule, rank, Half::Early).into());
+        Self {
+            schedule,
+            early,
+            paced: is_two_hop && !is_early,
+            relay: OnceLock::new(),
+            plans: Default::default(),
+        }
     }
 
     /// The late half, across hosts.
     pub fn relay(&self, group: &Group) -> Arc<NamedRelay> {
-        self.relay.get_or_init(|| relay_for(&self.schedule, group.rank, Half::Late)).clone()
+        let lower =
+            || NamedRelay { paced: self.paced, ..relay_for(&self.schedule, group.rank, Half::Late) }.into();
+        self.relay.get_or_init(lower).clone()
     }
 
     /// The late half, on one host.
@@ -91,6 +101,7 @@ pub(crate) fn grace(group: &Group, last_duration: Duration) -> Duration {
 pub(crate) fn run_len(Task { group, call, .. }: Task, covered: usize) -> usize {
     match group.team {
         None => (call.count / 16).max((256 << 10) / call.dtype.size()),
+
         Some(_) => (call.count / 4).max(3 * covered).max(1),
     }
 }
@@ -159,7 +170,9 @@ impl Selector {
                 }
                 (source, _) => source.schedule(task.collective)?,
             };
-            Ok(Arc::new(LatePlans::new(schedule, task.group.rank)))
+            let is_two_hop =
+                matches!(&watch.source, Source::BuiltIn(recipe) if recipe.algorithm == Algorithm::TwoHop);
+            Ok(Arc::new(LatePlans::new(schedule, task.group.rank, is_two_hop)))
         };
         self.late_plans.get((task.collective, (watch.source.digest(), missing)), make).cloned()
     }
