@@ -252,7 +252,7 @@ impl Scene {
                 self.time(Recipe::across(Algorithm::TwoHop, kind, hosts, true), block)?
             }
             None => self.time(
-                candidates().fastest(&Model { fixed_order: watched, ..Model::NETWORK }, block).recipe,
+                candidates().fastest(&Model { direct_sums: watched, ..Model::NETWORK }, block).recipe,
                 block,
             )?,
         };

@@ -27,8 +27,6 @@ pub struct Model {
     /// Whether allreduce, reduce and reduce_scatter must make each sum in one place. Such algorithms all
     /// add in one order, and send no partial sums.
     pub direct_sums: bool,
-    /// Whether an allreduce must add in that order, as halving and doubling also does on a power of two.
-    pub fixed_order: bool,
 }
 
 impl Model {
@@ -42,7 +40,6 @@ impl Model {
         congestion: 0.0,
         segment: None,
         direct_sums: true,
-        fixed_order: false,
     };
 
     /// Ranks that read and write each other's buffers. A second step costs nothing here, because
@@ -59,7 +56,6 @@ impl Model {
         congestion: 0.1,
         segment: Some(128 << 10),
         direct_sums: false,
-        fixed_order: false,
     };
 }
 
@@ -200,7 +196,6 @@ fn loads(schedule: &Schedule, step: usize, only: Option<u32>) -> impl Iterator<I
 #[derive(Debug, Clone)]
 pub struct Candidates {
     kind: Kind,
-    ranks: usize,
     costs: Vec<(Algorithm, Cost)>,
     /// Set if the costs are those among hosts.
     hosts: Option<Arc<Hosts>>,
@@ -223,7 +218,6 @@ impl Candidates {
         let estimate = |algorithm| Some((algorithm, Cost::estimate(algorithm, collective)?));
         Self {
             kind: collective.kind(),
-            ranks: collective.ranks(),
             costs: Algorithm::all_for(collective.kind())
                 .filter(|algorithm| !algorithm.expects_late_ranks())
                 .filter_map(estimate)
@@ -251,10 +245,8 @@ impl Candidates {
             .map_or(1, |hosts| hosts.most_ranks());
         let restricted =
             model.direct_sums && matches!(self.kind, Kind::Allreduce | Kind::Reduce | Kind::ReduceScatter);
-        let allowed = move |(algorithm, _): &&(Algorithm, Cost)| match algorithm {
-            Algorithm::OneShot | Algorithm::TwoShot => true,
-            Algorithm::HalvingDoubling if self.ranks.is_power_of_two() => !restricted,
-            _ => !restricted && !model.fixed_order,
+        let allowed = move |(algorithm, _): &&(Algorithm, Cost)| {
+            !restricted || matches!(algorithm, Algorithm::OneShot | Algorithm::TwoShot)
         };
         self.costs.iter().filter(allowed).map(move |&(algorithm, cost)| {
             let across = |hosts| Recipe::across(algorithm, self.kind, hosts, block_bytes >= SPREAD_FROM);

@@ -260,8 +260,9 @@ impl Selector {
     ) -> Result<Arc<NamedRelay>> {
         let hosts = &Team::of(group).hosts;
         // The direct algorithms send no partial sums, and a few hosts can all talk to each other.
-        let direct_sums = reducer.width(true) > reducer.width(false) && hosts.count() <= 16;
-        let model = Model { direct_sums, fixed_order: self.watches_by_default(task), ..Model::NETWORK };
+        let direct_sums = reducer.width(true) > reducer.width(false) && hosts.count() <= 16
+            || self.watches_by_default(task);
+        let model = Model { direct_sums, ..Model::NETWORK };
         let (source, cost) = match self.chosen_for(task.call) {
             Some(source) => (source.clone(), None),
             None => self.predict(task, &model).map(|(source, cost)| (source, Some(cost)))?,

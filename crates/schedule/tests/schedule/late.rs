@@ -83,7 +83,7 @@ fn formulas(schedule: &Schedule) -> BTreeSet<String> {
 }
 
 #[test]
-fn two_hop_adds_as_the_ordinary_algorithms_do_whoever_is_late() {
+fn two_hop_adds_as_two_shot_does_whoever_is_late() {
     let mut rng = Rng::with_seed(2);
     for ranks in (3..=20).flat_map(|ranks| [ranks; 12]) {
         let count = rng.usize(2..=2 * ranks);
@@ -100,11 +100,8 @@ fn two_hop_adds_as_the_ordinary_algorithms_do_whoever_is_late() {
         let among = |algorithm| Recipe::across(algorithm, Kind::Allreduce, &hosts, true);
         let schedule =
             among(Algorithm::TwoHop).with_late(&late).generate(allreduce(ranks)).unwrap().verify().unwrap();
-        let ordinary = |algorithm| formulas(&among(algorithm).generate(allreduce(ranks)).unwrap());
-        assert_eq!(formulas(&schedule), ordinary(Algorithm::TwoShot), "{late:?} on {hosts:?}");
-        assert!(
-            !hosts.count().is_power_of_two() || formulas(&schedule) == ordinary(Algorithm::HalvingDoubling)
-        );
+        let ordinary = among(Algorithm::TwoShot).generate(allreduce(ranks)).unwrap();
+        assert_eq!(formulas(&schedule), formulas(&ordinary), "{late:?} on {hosts:?}");
     }
 }
 
