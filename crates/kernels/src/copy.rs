@@ -106,6 +106,12 @@ pub fn prefetch(address: *const u8) {
     hint!(address, "prefetcht0 [{}]", "prfm pldl1keep, [{}]");
 }
 
+/// The same, but only as far as the second-level cache.
+#[inline(always)]
+pub(crate) fn prefetch_for_later(address: *const u8) {
+    hint!(address, "prefetcht1 [{}]", "prfm pldl2keep, [{}]");
+}
+
 /// Starts taking the cache line at `address` away from other cores, so that a store finds it ready.
 #[inline(always)]
 pub fn prefetch_for_write(address: *const u8) {

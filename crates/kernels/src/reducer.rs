@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use half::{bf16, f16};
 
 use crate::arithmetic::{And, Avg, Max, Min, Or, Prod, Sum, Xor};
-use crate::copy::{Stores, copy_unfenced};
+use crate::copy::{Stores, copy_unfenced, prefetch_for_later};
 use crate::tree::{FAN_IN, Kernel, kernel};
 use crate::{DType, Isa, Op};
 
@@ -155,12 +155,20 @@ impl Reducer {
                 _ if sources.len() <= FAN_IN && plain(sources) && plain(targets) => {
                     return self.kernels[0][0](sources, targets, count, divisor);
                 }
-                _ => self.fold_by_tiles(sources, targets, count, divisor),
+                _ => self.fold_by_tiles::<false>(sources, targets, count, divisor),
             }
         }
-        if targets.iter().any(|target| target.stores == Stores::Streaming) {
-            Stores::Streaming.finish();
-        }
+        finish(targets);
+    }
+
+    /// As [`fold`](Self::fold), but along a chain, `((a + b) + c) + d`, and for sources that are not in the cache.
+    ///
+    /// # Safety
+    /// As for `fold`, with at least two sources.
+    pub unsafe fn fold_chain(&self, sources: &[Span], targets: &[Span], count: usize, ranks: u32) {
+        // SAFETY: the caller's promise.
+        unsafe { self.fold_by_tiles::<true>(sources, targets, count, if self.averages { ranks } else { 1 }) };
+        finish(targets);
     }
 
     unsafe fn fan_out(&self, source: Span, targets: &[Span], count: usize) {
@@ -181,7 +189,13 @@ impl Reducer {
         }
     }
 
-    unsafe fn fold_by_tiles(&self, sources: &[Span], targets: &[Span], count: usize, divisor: u32) {
+    unsafe fn fold_by_tiles<const CHAIN: bool>(
+        &self,
+        sources: &[Span],
+        targets: &[Span],
+        count: usize,
+        divisor: u32,
+    ) {
         let mut tile = Tile::EMPTY;
         let result = Span { partial: targets.iter().any(|target| target.partial), ..Span::new(tile.start()) };
         let simple =
@@ -196,7 +210,9 @@ impl Reducer {
             let len = (if at == 0 { tile_len - misalignment } else { tile_len }).min(count - at);
             // SAFETY: the tile holds `len` accumulators, and `at + len` is within every span.
             unsafe {
-                if simple {
+                if CHAIN {
+                    self.chain_tile(sources, at, len, result, divisor);
+                } else if simple {
                     moved
                         .iter_mut()
                         .zip(sources)
@@ -222,6 +238,31 @@ impl Reducer {
         }
     }
 
+    /// Reads a little of each source in turn, and asks for its next page, so that their cache misses overlap.
+    unsafe fn chain_tile(&self, sources: &[Span], at: usize, len: usize, result: Span, divisor: u32) {
+        const PIECE: usize = 512;
+        let mut tile = Tile::EMPTY;
+        let subtotal = Span { partial: true, ..Span::new(tile.start()) };
+        for done in (0..len).step_by(PIECE / self.accumulator) {
+            let len = (PIECE / self.accumulator).min(len - done);
+            let mut sum = self.advance(sources[0], at + done);
+            let look_ahead = |span: Span| {
+                (0..len * self.width(span.partial))
+                    .step_by(64)
+                    .for_each(|line| prefetch_for_later(span.start.wrapping_add(TILE + line)))
+            };
+            look_ahead(sum);
+            for (index, &source) in sources.iter().enumerate().skip(1) {
+                let source = self.advance(source, at + done);
+                let target = if index + 1 == sources.len() { self.advance(result, done) } else { subtotal };
+                look_ahead(source);
+                // SAFETY: both tiles hold `len` accumulators, and the sources `len` elements from here.
+                unsafe { self.fold_tile(&[sum, source], 0, len, target, divisor) };
+                sum = target;
+            }
+        }
+    }
+
     /// Folds elements `at..at + len` of the sources into the start of `result`. Subtrees of a power
     /// of eight sources are made first, which keeps the order of one binary tree.
     unsafe fn fold_tile(&self, sources: &[Span], at: usize, len: usize, result: Span, divisor: u32) {
@@ -244,5 +285,12 @@ impl Reducer {
         let divisor = if result.partial { 1 } else { divisor };
         // SAFETY: each start is a source or a tile with `len` elements of the kind that the kernel reads.
         unsafe { kernel(&starts[..sources.len().div_ceil(subtree)], &[result], len, divisor) };
+    }
+}
+
+#[inline]
+fn finish(targets: &[Span]) {
+    if targets.iter().any(|target| target.stores == Stores::Streaming) {
+        Stores::Streaming.finish();
     }
 }

@@ -4,6 +4,9 @@ use std::ops::Range;
 
 pub(crate) type ValueId = u32;
 
+/// About as many streams as a core fetches at once.
+const MAX_CHAIN: usize = 8;
+
 /// One chunk of one block, wherever it is and however much has been added to it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Piece {
@@ -29,6 +32,8 @@ pub(crate) struct Value {
     /// For a result, its block within the output buffer.
     pub output_block: Option<u32>,
     pub operands: Range<u32>,
+    /// Whether the operands are added one after another, instead of along the binary tree.
+    pub chained: bool,
 }
 
 /// Values come after their operands.
@@ -39,6 +44,32 @@ pub(crate) struct Flow {
 }
 
 impl Flow {
+    /// Makes one chain of the sums of two on a rank, where each is read only by the next.
+    pub fn join_chains(&mut self) {
+        let mut readers = vec![0; self.values.len()];
+        self.values
+            .iter()
+            .flat_map(|value| self.operands(value))
+            .for_each(|&operand| readers[operand as usize] += 1);
+        for id in 0..self.values.len() {
+            let value = &self.values[id];
+            let &[a, b] = self.operands(value) else { continue };
+            let leads_here = |&[link, _]: &[ValueId; 2]| {
+                let before = &self.values[link as usize];
+                readers[link as usize] == 1
+                    && before.rank == value.rank
+                    && (before.chained || before.operands.len() == 2)
+            };
+            let Some([link, last]) = [[a, b], [b, a]].into_iter().find(leads_here) else { continue };
+            let (start, before) = (self.operands.len() as u32, &self.values[link as usize].operands);
+            if before.len() < MAX_CHAIN {
+                self.operands.extend_from_within(before.start as usize..before.end as usize);
+                self.operands.push(last);
+                (self.values[id].operands, self.values[id].chained) =
+                    (start..self.operands.len() as u32, true);
+            }
+        }
+    }
     pub fn operands(&self, value: &Value) -> &[ValueId] {
         &self.operands[value.operands.start as usize..value.operands.end as usize]
     }

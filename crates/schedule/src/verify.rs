@@ -286,6 +286,7 @@ impl<'a> SymbolicRun<'a> {
             contributions,
             input_block: None,
             kept: None,
+            chained: false,
             output_block: None,
             operands: start..self.flow.operands.len() as u32,
         });

@@ -331,7 +331,7 @@ impl Executor {
                 return self.pass_through_kernel(group, &script.reducer, pass, sources, count);
             }
             let (sources, targets) = self.spans.split_at(pass.sources);
-            script.reducer.fold(sources, targets, count, pass.contributions);
+            fold(&script.reducer, pass, sources, targets, count);
         }
         Ok(())
     }
@@ -378,9 +378,22 @@ impl Executor {
             }
             let (sources, targets) = self.spans[operands..].split_at(pass.sources);
             // SAFETY: each span now has `len` elements in this process.
-            unsafe { reducer.fold(sources, targets, len, pass.contributions) };
+            unsafe { fold(reducer, pass, sources, targets, len) };
         }
         Ok(())
+    }
+}
+
+/// # Safety
+/// As for [`Reducer::fold`].
+#[inline(always)]
+unsafe fn fold(reducer: &Reducer, pass: &Pass, sources: &[Span], targets: &[Span], count: usize) {
+    // SAFETY: the caller's promise, and a chain has three sources or more.
+    unsafe {
+        match pass.chained {
+            false => reducer.fold(sources, targets, count, pass.contributions),
+            true => reducer.fold_chain(sources, targets, count, pass.contributions),
+        }
     }
 }
 

@@ -113,6 +113,8 @@ pub struct Pass {
     pub sources: usize,
     /// The number of ranks in the sum.
     pub contributions: u32,
+    /// See [`Fold::chained`](super::Fold::chained).
+    pub chained: bool,
 }
 
 /// A [`Task`] with its sizes fixed.
@@ -194,6 +196,7 @@ impl Plan {
                         operands: first..operands.len(),
                         sources: fold.sources.len(),
                         contributions: fold.contributions,
+                        chained: fold.chained,
                     }));
                 }
             }

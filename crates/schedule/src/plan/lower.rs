@@ -76,6 +76,7 @@ impl Plan {
             let value = &mut flow.values[kept.value as usize];
             (value.kept, value.input_block, value.operands) = (Some(index), Some(0), 0..0);
         }
+        flow.join_chains();
         Self { shelf: schedule.shelf(rank), ..Self::of_flow(schedule, &flow, rank, access, in_place) }
     }
 
@@ -324,7 +325,13 @@ impl<'a> Lowering<'a> {
             if !targets.is_empty() {
                 visit(
                     value,
-                    Fold { piece: value.piece, sources, targets, contributions: value.contributions },
+                    Fold {
+                        piece: value.piece,
+                        sources,
+                        targets,
+                        contributions: value.contributions,
+                        chained: value.chained,
+                    },
                     &waits,
                 );
             }
@@ -393,6 +400,7 @@ impl<'a> Lowering<'a> {
                 sources: vec![source],
                 targets,
                 contributions: value.contributions,
+                chained: value.chained,
             })
         })
     }

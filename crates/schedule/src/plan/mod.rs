@@ -93,6 +93,8 @@ pub struct Fold {
     pub targets: Vec<Place>,
     /// The number of ranks in the sum, by which an average divides.
     pub contributions: u32,
+    /// Whether the sources are added one after another instead. Only a late half has such folds.
+    pub chained: bool,
 }
 
 /// A point in a rank's progress through one segment.
