@@ -13,7 +13,7 @@ use tutti_schedule::plan::{Counts, Cut};
 use crate::call::Buffers;
 use crate::select::LatePlans;
 
-const SPARE_BYTES: usize = 6 << 20;
+const SPARE_BYTES: usize = 4 << 20;
 /// Runs are multiples of so many elements, so that a part of a shared buffer is whole pages.
 const GRAIN: usize = 4096;
 const LINE: usize = 64;
@@ -32,7 +32,7 @@ pub(crate) struct Runs {
     pub begun: Vec<Run>,
     /// The elements in all runs so far.
     pub covered: usize,
-    /// The bytes that shelves take in the output, and in the spare memory.
+    /// The bytes that are not free for shelves, at the start of the output and of the spare memory.
     used: [usize; 2],
     spare: Vec<u8>,
 }
@@ -52,6 +52,10 @@ impl Runs {
         count: usize,
     ) -> Option<Run> {
         let (element, chunks, left) = (reducer.width(false), plans.schedule.chunks, count - self.covered);
+        // A rank that has just come still needs its input of the runs so far.
+        if self.begun.last().is_some_and(|last| last.plans.schedule.late != plans.schedule.late) {
+            self.used[0] = self.covered * element;
+        }
         let width = plans.schedule.shelf_width([element, reducer.width(true)]).max(1);
         let wanted = if left < wanted + wanted / 2 { left } else { wanted.next_multiple_of(GRAIN).min(left) };
         let longest_within =

@@ -80,7 +80,9 @@ impl Itinerary {
         }));
 
         let wanted = segment_bytes(group, &plan, &cut, width, courier.seconds_per_byte());
-        let room = plan.held.map_or(usize::MAX, |held| MEMORY_BYTES / held);
+        // An early half leaves some of the memory to its shelves.
+        let memory = if plan.half == Some(Half::Early) { MEMORY_BYTES / 2 } else { MEMORY_BYTES };
+        let room = plan.held.map_or(usize::MAX, |held| memory / held);
         let segment_len =
             ((wanted.min(if cut.longest() * width <= room { room } else { room / 2 }) / width) / 64 * 64)
                 .max(64)

@@ -16,8 +16,6 @@ use crate::late::{Electorate, MAX_VOTERS};
 use crate::relay::NamedRelay;
 use crate::{LateRanks, Result};
 
-/// On one host, the bytes for each rank from which the votes cost less than 3% of a call.
-const VOTES_PAY_FROM: usize = 512 << 10;
 /// A chosen algorithm runs in halves from this size on. Less fits in one segment anyway.
 const HALVES_FROM: usize = 16 << 10;
 
@@ -96,21 +94,23 @@ pub(crate) fn grace(group: &Group, last_duration: Duration) -> Duration {
     Duration::from_micros(least).max(last_duration / 32)
 }
 
-/// The elements to begin on one decision, after so many. An arrival just then loses a share of the
-/// run's time. Across hosts that share is small, and each run has to fill the links anew.
+/// The elements to begin on one decision, after so many. An arrival just then wastes a share of the
+/// run's time, which the runs before have earned. Long runs are the faster ones: across hosts each
+/// has to fill the links anew, and on one host owners that read close together contend for a page table.
 pub(crate) fn run_len(Task { group, call, .. }: Task, covered: usize) -> usize {
-    match group.team {
-        None => (call.count / 16).max((256 << 10) / call.dtype.size()),
-
-        Some(_) => (call.count / 4).max(3 * covered).max(1),
-    }
+    let (first, growth) = if group.team.is_none() { (32, 1) } else { (4, 3) };
+    (call.count / first).max(growth * covered).max(1)
 }
 
 impl Selector {
     /// Whether the default algorithm of a call must add in the order of two-hop.
     pub(super) fn watches_by_default(&self, Task { group, call, block_bytes, .. }: Task) -> bool {
         let pays = match &group.team {
-            None => (3..=MAX_VOTERS).contains(&group.size()) && block_bytes >= group.size() * VOTES_PAY_FROM,
+            None => {
+                group.size() <= MAX_VOTERS
+                    && group.abilities().single_copy
+                    && thresholds::two_hop_pays(group.size(), block_bytes)
+            }
             Some(team) => watches_hosts(team.hosts.count(), block_bytes),
         };
         pays && (call.kind, call.form) == (Kind::Allreduce, Form::Even)
@@ -135,8 +135,12 @@ impl Selector {
             _ => return None,
         };
         let voters = hosts.count();
-        // With half of them missing, the ordinary algorithm is the faster one after the arrival.
-        let quorum = if recipe.algorithm == Algorithm::TwoHop { voters / 2 + 1 } else { voters - 1 };
+        // With more of them missing, the ordinary algorithm is the faster one after the arrival.
+        let quorum = match recipe.algorithm {
+            Algorithm::TwoHop if group.team.is_some() || self.chosen_for(call).is_some() => voters / 2 + 1,
+            Algorithm::TwoHop => voters - (voters / 8).max(1),
+            _ => voters - 1,
+        };
         let (recipe, electorate) = match &self.late_ranks {
             LateRanks::Known(late) => (hosts.early_hosts(late) >= quorum || self.chosen_for(call).is_some())
                 .then(|| (recipe.with_late(late), None))?,

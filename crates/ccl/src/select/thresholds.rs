@@ -75,3 +75,9 @@ pub(crate) fn stores_for(bytes: usize, ranks: usize) -> Stores {
     let shared_cache = if !is_amd() && bytes > 11 << 18 { 16 << 20 } else { 48 << 20 };
     if bytes.saturating_mul(ranks) > shared_cache { Stores::Streaming } else { Stores::Cached }
 }
+
+/// Whether ranks of one host that can read each other's memory gain by working ahead of a late one. After
+/// its arrival an owner still reads log2 n + 1 chunks, which is too much of a buffer among few ranks.
+pub(super) fn two_hop_pays(ranks: usize, bytes: usize) -> bool {
+    ranks >= 7 && bytes >= (16 << 20).max(ranks << 19)
+}

@@ -4,6 +4,7 @@ mod allocations;
 mod failures;
 mod hosts;
 mod job;
+mod late;
 mod messages;
 mod mismatches;
 mod neighbours;

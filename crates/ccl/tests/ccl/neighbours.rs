@@ -63,6 +63,10 @@ fn a_rank_needs_at_most_16_mib_beyond_its_buffers() {
         let (next, previous) = ((comm.rank() + 1) % 8, (comm.rank() + 7) % 8);
         let before = kibibytes("VmRSS:") - kibibytes("RssFile:");
         comm.allreduce_into(&input, &mut output, Op::Sum).unwrap();
+        for late in [5, 0] {
+            std::thread::sleep(Duration::from_millis(if comm.rank() == late { 400 } else { 0 }));
+            comm.allreduce(&mut output, Op::Sum).unwrap();
+        }
         comm.alltoall_into(&input, &mut output).unwrap();
         comm.alltoall(&mut output).unwrap();
         comm.allgather(&mut output).unwrap();

@@ -5,7 +5,7 @@ use tutti_ccl::{Communicator, Settings, Survey};
 use crate::job::{Job, if_rank, own_rank, say};
 use crate::peers::{installed, mpi_environment};
 use crate::skip::skip;
-use crate::{messages, mismatches, nonblocking, results};
+use crate::{late, messages, mismatches, nonblocking, results};
 
 pub fn is_installed(transport: &str) -> bool {
     let ucx = || Survey::take(&Settings::default()).unwrap().ucx;
@@ -30,13 +30,14 @@ fn two_worlds(first: Communicator) {
     }
     first.recv(&mut got[0], 1, 0).and_then(|_| first.send(&[3u8], 1, 9)).unwrap();
 }
-const SUITE: [Part; 7] = [
+const SUITE: [Part; 8] = [
     ("two worlds", two_worlds, &["ab"]),
     ("collectives", |comm| results::random_calls(&comm, 150, 8), &["ab", "abc", "abcde", "aabb", "abacbac"]),
     ("sub-groups", results::sub_groups, &["aabbbca"]),
     ("messages", messages::all_patterns, &["ab", "abbca"]),
     ("mismatches", mismatches::all_mismatches, &["ab", "abbca"]),
     ("background", nonblocking::work_finishes_while_the_caller_does_nothing, &["aba"]),
+    ("late ranks", late::the_default_has_the_same_bits_whoever_is_late, &["abc", "abcde", "abacbdc"]),
     ("past 2 GiB", results::counts_past_two_to_the_31, &["ab"]),
 ];
 
