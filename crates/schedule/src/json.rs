@@ -103,7 +103,7 @@ impl Schedule {
 
     /// Writes the schedule file, one transfer a line so that it can be read, edited and compared.
     pub fn to_json(&self) -> String {
-        let mut text = String::new();
+        let mut text = String::with_capacity(100 * self.transfer_count());
         self.write_json(&mut text).expect("writing to a string cannot fail");
         text
     }
@@ -124,8 +124,25 @@ impl Schedule {
         for (index, step) in steps.iter().enumerate() {
             write!(out, "{}\n    {{\"transfers\": [", comma(index))?;
             for (index, Transfer { action, from, src, to, dst }) in step.transfers.iter().enumerate() {
-                write!(out, "{}\n      {{\"action\": \"{action}\", ", comma(index))?;
-                write!(out, r#""from": {from}, "src": "{src}", "to": {to}, "dst": "{dst}"}}"#)?;
+                // Without `write!`, which takes three times as long on a large schedule.
+                let mut digits = [itoa::Buffer::new(); 4];
+                let [a, b, c, d] = &mut digits;
+                out.extend([
+                    comma(index),
+                    "\n      {\"action\": \"",
+                    action.into(),
+                    "\", \"from\": ",
+                    a.format(*from),
+                ]);
+                out.extend([
+                    ", \"src\": \"",
+                    src.buffer(),
+                    "[",
+                    b.format(src.index()),
+                    "]\", \"to\": ",
+                    c.format(*to),
+                ]);
+                out.extend([", \"dst\": \"", dst.buffer(), "[", d.format(dst.index()), "]\"}"]);
             }
             write!(out, "\n    ]}}")?;
         }

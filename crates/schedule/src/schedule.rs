@@ -59,7 +59,9 @@ pub struct Transfer {
 }
 
 /// What a transfer does to its destination.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, strum::Display, strum::VariantArray)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, strum::Display, strum::IntoStaticStr, strum::VariantArray,
+)]
 #[strum(serialize_all = "lowercase")]
 pub enum Action {
     /// Fills an empty slot.

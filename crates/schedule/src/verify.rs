@@ -108,7 +108,8 @@ impl<'a> SymbolicRun<'a> {
             }
             Some(late) => (schedule.collective.mark_late(&late.ranks)?, late.step),
         };
-        let (flow, sum_of, held, kept) = Default::default();
+        let (flow, sum_of, kept) = Default::default();
+        let held = FxHashMap::with_capacity_and_hasher(schedule.transfer_count().min(1 << 20), FxBuildHasher);
         Ok(Self { schedule, flow, sums: Sums::new(ranks), sum_of, held, is_late, arrival, kept })
     }
 

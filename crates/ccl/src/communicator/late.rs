@@ -17,7 +17,7 @@ impl Communicator {
     /// # use tutti_ccl::{Communicator, LateRanks, Op};
     /// # Communicator::run_threads(8, |comm| {
     /// comm.expect_late(LateRanks::Known(vec![2]))?;
-    /// comm.allreduce(&mut vec![1f32; 4 << 20], Op::Sum)?;
+    /// comm.allreduce(&mut vec![1f32; 8 << 20], Op::Sum)?;
     /// assert_eq!(comm.last_route().unwrap().late_ranks, [2]);
     /// # Ok(()) }).unwrap();
     /// ```

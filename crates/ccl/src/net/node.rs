@@ -183,7 +183,7 @@ impl Post {
         state.tell_neighbours(&News::Goodbye);
         drop(state);
         for worker in workers {
-            lock(&worker).iter_mut().for_each(|worker| _ = worker.flush(Duration::from_millis(500)));
+            lock(&worker).iter_mut().for_each(|worker| worker.flush(Duration::from_millis(500)));
         }
     }
 }

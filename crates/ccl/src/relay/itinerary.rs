@@ -17,15 +17,24 @@ use crate::select::SEGMENT_BYTES;
 /// What a rank holds of chunks that are neither in its input nor in its output.
 pub(super) const MEMORY_BYTES: usize = 6 << 20;
 
+/// What a rank's sends to other hosts stay a few lanes ahead of. Left to themselves, flows that share
+/// a link drift apart, and the last ones then leave it partly idle.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pace {
+    Free,
+    /// What it receives in the same step.
+    Exchange,
+    /// What it gets back for them. That must come in one step, and need no later lane.
+    Echo,
+}
+
 pub(crate) struct NamedRelay {
     pub name: String,
     pub relay: Relay,
     /// About how many chunks a rank must hold at a time, if any. It is the same on all ranks.
     pub held: Option<usize>,
     pub half: Option<Half>,
-    /// Whether this rank's sends to other hosts stay a few lanes ahead of what it gets back from them.
-    /// That must be all that those depend on, and come in one step.
-    pub paced: bool,
+    pub pace: Pace,
 }
 
 impl NamedRelay {
@@ -37,7 +46,7 @@ impl NamedRelay {
             name,
             relay,
             half: None,
-            paced: false,
+            pace: Pace::Free,
         }
     }
 }

@@ -12,7 +12,7 @@ mod itinerary;
 mod values;
 
 pub(crate) use courier::{Courier, Turn};
-pub(crate) use itinerary::{Itinerary, NamedRelay};
+pub(crate) use itinerary::{Itinerary, NamedRelay, Pace};
 pub(crate) use values::Cargo;
 
 use tutti_schedule::Kind;
@@ -196,16 +196,21 @@ impl Batch {
             (self.roll_call.to_send, moved) = (2 * self.roll_call.to_send, true);
         }
 
-        let is_paced = |link: &Link| plan.plan.paced && group.seat_of(link.peer).is_none();
+        let is_paced = |link: &Link| plan.plan.pace != Pace::Free && group.seat_of(link.peer).is_none();
         let awaited_lanes = (links.iter().zip(&self.traffic).filter(|(link, _)| is_paced(link)))
-            .filter_map(|(link, traffic)| Some(traffic.receives.head(&link.receives)?.1));
-        let horizon = awaited_lanes.min().map_or(usize::MAX, |lane| lane + LANES_AHEAD);
+            .filter_map(|(link, traffic)| traffic.receives.head(&link.receives));
+        let slowest = awaited_lanes.min();
+        let is_ahead = |step, lane| {
+            slowest.is_some_and(|(awaited_step, awaited_lane, _)| {
+                lane >= awaited_lane + LANES_AHEAD && (step == awaited_step || plan.plan.pace == Pace::Echo)
+            })
+        };
         for (index, link) in links.iter().enumerate() {
             let peer = link.peer;
             while !Self::is_reserved(self.roll_call.to_send, (peer + n - group.rank) % n, n)
-                && let Some((_, lane, value)) = self.traffic[index].sends.head(&link.sends)
+                && let Some((step, lane, value)) = self.traffic[index].sends.head(&link.sends)
             {
-                self.traffic[index].ahead = lane >= horizon && is_paced(link);
+                self.traffic[index].ahead = is_ahead(step, lane) && is_paced(link);
                 let Some((payload, cargo)) =
                     self.values.get(value, lane).filter(|_| !self.traffic[index].ahead)
                 else {

@@ -13,7 +13,7 @@ use super::{NamedPlan, Reach, Selector, Source, Task, thresholds};
 use crate::call::Form;
 use crate::group::Group;
 use crate::late::{Electorate, MAX_VOTERS};
-use crate::relay::NamedRelay;
+use crate::relay::{NamedRelay, Pace};
 use crate::{LateRanks, Result};
 
 /// A chosen algorithm runs in halves from this size on. Less fits in one segment anyway.
@@ -38,7 +38,7 @@ pub(crate) struct LatePlans {
     /// Unless this rank is late.
     pub early: Option<Arc<NamedRelay>>,
     /// In two-hop an owner's link has no time to spare, so a late rank must feed all owners evenly.
-    paced: bool,
+    pace: Pace,
     relay: OnceLock<Arc<NamedRelay>>,
     /// By reach, then by whether any rank is in place.
     plans: [[OnceLock<Arc<NamedPlan>>; 2]; Reach::VARIANTS.len()],
@@ -55,11 +55,12 @@ fn relay_for(schedule: &Verified, rank: usize, half: Half) -> NamedRelay {
 impl LatePlans {
     fn new(schedule: Arc<Verified>, rank: usize, is_two_hop: bool) -> Self {
         let is_early = schedule.late.as_ref().is_some_and(|late| !late.ranks.contains(&rank));
-        let early = is_early.then(|| relay_for(&schedule, rank, Half::Early).into());
+        let early = is_early
+            .then(|| NamedRelay { pace: Pace::Exchange, ..relay_for(&schedule, rank, Half::Early) }.into());
         Self {
             schedule,
             early,
-            paced: is_two_hop && !is_early,
+            pace: if is_two_hop && !is_early { Pace::Echo } else { Pace::Free },
             relay: OnceLock::new(),
             plans: Default::default(),
         }
@@ -68,7 +69,7 @@ impl LatePlans {
     /// The late half, across hosts.
     pub fn relay(&self, group: &Group) -> Arc<NamedRelay> {
         let lower =
-            || NamedRelay { paced: self.paced, ..relay_for(&self.schedule, group.rank, Half::Late) }.into();
+            || NamedRelay { pace: self.pace, ..relay_for(&self.schedule, group.rank, Half::Late) }.into();
         self.relay.get_or_init(lower).clone()
     }
 
@@ -91,14 +92,15 @@ impl LatePlans {
 /// last took once all had come; ranks leave a call, and so enter the next, a share of that apart.
 pub(crate) fn grace(group: &Group, last_duration: Duration) -> Duration {
     let least = if group.abilities().crowded { 3000 } else { 200 };
-    Duration::from_micros(least).max(last_duration / 32)
+    // On one host the early work is worth less, and only a long wait makes up for a wasted run.
+    Duration::from_micros(least).max(last_duration / if group.team.is_none() { 2 } else { 32 })
 }
 
 /// The elements to begin on one decision, after so many. An arrival just then wastes a share of the
 /// run's time, which the runs before have earned. Long runs are the faster ones: across hosts each
 /// has to fill the links anew, and on one host owners that read close together contend for a page table.
 pub(crate) fn run_len(Task { group, call, .. }: Task, covered: usize) -> usize {
-    let (first, growth) = if group.team.is_none() { (32, 1) } else { (4, 3) };
+    let (first, growth) = if group.team.is_none() { (32, 1) } else { (8, 3) };
     (call.count / first).max(growth * covered).max(1)
 }
 

@@ -21,7 +21,7 @@ use tutti_schedule::{Algorithm, Collective, Kind, Recipe, Verified};
 use crate::call::{Call, Form};
 use crate::group::Group;
 use crate::net::Team;
-use crate::relay::NamedRelay;
+use crate::relay::{NamedRelay, Pace};
 use crate::{Error, LateRanks, Result};
 
 /// How the ranks of a host get at each other's data. A call takes the least that any rank offers.
@@ -275,7 +275,12 @@ impl Selector {
                         cost.or_else(|| Cost::estimate(recipe.algorithm, collective)).unwrap_or_default();
                     let own_host = if recipe.rails() > 0 { hosts.most_ranks() } else { 0 };
                     let passes_on = matches!(recipe.algorithm, Algorithm::Bruck | Algorithm::Binomial);
-                    NamedRelay::new(recipe.to_string(), relay, cost.widest + own_host, passes_on)
+                    let pace =
+                        if recipe.algorithm == Algorithm::TwoShot { Pace::Exchange } else { Pace::Free };
+                    NamedRelay {
+                        pace,
+                        ..NamedRelay::new(recipe.to_string(), relay, cost.widest + own_host, passes_on)
+                    }
                 }
                 Source::Custom(_) => {
                     let schedule = source.schedule(collective)?;

@@ -79,5 +79,5 @@ pub(crate) fn stores_for(bytes: usize, ranks: usize) -> Stores {
 /// Whether ranks of one host that can read each other's memory gain by working ahead of a late one. After
 /// its arrival an owner still reads log2 n + 1 chunks, which is too much of a buffer among few ranks.
 pub(super) fn two_hop_pays(ranks: usize, bytes: usize) -> bool {
-    ranks >= 7 && bytes >= (16 << 20).max(ranks << 19)
+    ranks >= 7 && bytes >= 32 << 20
 }

@@ -114,7 +114,7 @@ fn random_delays(
 
 pub fn the_default_has_the_same_bits_whoever_is_late(comm: Communicator) {
     let (hosts, n) = (comm.hosts().count(), comm.size());
-    let len = if hosts == 1 { 4 << 20 } else { hosts << 18 };
+    let len = if hosts == 1 { 8 << 20 } else { hosts << 18 };
     let seen = random_delays(&comm, 8, len..len + 300_000, Duration::from_millis(250));
     let found = |rank| seen.iter().any(|late| late.contains(&rank));
     assert!(hosts == 1 && n < 7 || [0, (n - 1) / 2, n - 1].into_iter().any(found), "{seen:?}");

@@ -2,6 +2,7 @@
 
 mod bench;
 mod clusters;
+mod late;
 mod mpi;
 #[path = "../../../../tests/support/peers.rs"]
 mod peers;

@@ -137,13 +137,13 @@ fn simulate(schedule: &Verified, access: Access, in_place: bool, late_half: bool
         index: block as u32,
         partial: false,
     };
-    for rank in 0..n {
+    for (rank, plan) in plans.iter().enumerate() {
         let fresh = Cell { write: Some((rank, 1)), ..Cell::default() };
         for (block, chunk) in pieces(collective.output_blocks(rank)) {
             run.memory.insert(run.address(rank, &place(rank, Area::Output, block), chunk), fresh.clone());
         }
         let is_early = late_half && !schedule.late.as_ref().unwrap().ranks.contains(&rank);
-        for (index, kept) in plans[rank].shelf.0.iter().enumerate() {
+        for (index, kept) in plan.shelf.0.iter().enumerate() {
             let contributors = ranks_in(schedule, rank, kept);
             let cell = Cell { value: Some((0, kept.chunk, contributors)), ..fresh.clone() };
             run.memory.insert((rank, Area::Shelf, 0, index, 0), cell);
