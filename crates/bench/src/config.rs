@@ -104,6 +104,15 @@ impl Config {
         }
         for &kind in &self.collectives {
             match &self.algo {
+                _ if kind == Kind::Custom
+                    && (mpi
+                        || self.backends.contains(&Backend::Ordinary)
+                        || !matches!(self.algo, Some(Algo::Schedule(_)))) =>
+                {
+                    return refuse(
+                        "a custom collective runs on Tutti alone, with its schedule as --algo".into(),
+                    );
+                }
                 Some(Algo::BuiltIn(algorithm)) if !algorithm.supports(kind) => {
                     return refuse(
                         tutti_ccl::schedule::Error::Unsupported { algorithm: *algorithm, kind }.to_string(),
@@ -149,12 +158,13 @@ impl Config {
     }
 
     pub(crate) fn cases(&self, ranks: usize) -> Result<Vec<Case>> {
-        let root =
-            if let Some(Algo::Schedule(schedule)) = &self.algo { schedule.collective.root() } else { 0 };
         let mut cases: Vec<Case> = Vec::new();
         for &kind in &self.collectives {
-            let collective = Collective::rooted(kind, ranks, root).map_err(tutti_ccl::Error::from)?;
-            let blocks = if kind.has_block_per_rank() { ranks } else { 1 };
+            let collective = match &self.algo {
+                Some(Algo::Schedule(schedule)) => schedule.collective,
+                _ => Collective::new(kind, ranks).map_err(tutti_ccl::Error::from)?,
+            };
+            let blocks = collective.most_blocks();
             for &bytes in &self.sizes {
                 let count = if kind == Kind::Barrier {
                     0
@@ -182,7 +192,7 @@ impl Case {
 
     /// The elements in the largest buffer of any rank.
     pub fn largest_len(&self) -> usize {
-        self.count * if self.kind().has_block_per_rank() { self.collective.ranks() } else { 1 }
+        self.count * self.collective.most_blocks()
     }
 
     /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it.

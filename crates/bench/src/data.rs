@@ -120,7 +120,17 @@ impl<T: Number> Data<T> {
         let collective = case.collective;
         let period = || 0..case.count.min(PERIOD);
         let input = |block| {
-            period().map(|at| value(case, salt, rank, collective.input_block_id(rank, block), at)).collect()
+            period()
+                .map(|at| {
+                    value(
+                        case,
+                        salt,
+                        collective.origin(rank, block),
+                        collective.input_block_id(rank, block),
+                        at,
+                    )
+                })
+                .collect()
         };
         let expected = |block| {
             let (id, contributors) =

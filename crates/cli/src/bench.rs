@@ -1,6 +1,5 @@
 //! `tutti bench`.
 
-use strum::VariantArray;
 use tutti_bench::{Backend, Config, Format, Late, Memory, Printer};
 use tutti_ccl::{DType, Kind, Op, TransportKind};
 
@@ -57,7 +56,7 @@ pub struct Arguments {
 
 fn collectives(text: &str) -> std::result::Result<Vec<Kind>, String> {
     if text.eq_ignore_ascii_case("all") {
-        Ok(Kind::VARIANTS.to_vec())
+        Ok(Kind::BUILT_IN.to_vec())
     } else {
         text.split(',').map(str::parse).collect()
     }

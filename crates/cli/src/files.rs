@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use tutti_bench::Algo;
-use tutti_schedule::{Schedule, Verified, limits};
+use tutti_schedule::{Collective, Schedule, Topology, Verified, limits};
 
 use crate::failure::{Failure, Result};
 
@@ -14,7 +14,7 @@ pub fn about(path: &Path, problem: impl std::fmt::Display) -> Failure {
     Failure::usage(format!("{}: {problem}", path.display()))
 }
 
-pub fn read_schedule(path: &Path) -> Result<Schedule> {
+pub fn read_text(path: &Path) -> Result<String> {
     let too_large =
         || std::io::Error::other(format!("it is past the limit of {} GiB", limits::FILE_BYTES >> 30));
     let read = || {
@@ -25,8 +25,51 @@ pub fn read_schedule(path: &Path) -> Result<Schedule> {
         if fits { Ok(bytes) } else { Err(too_large()) }
     };
     let bytes = read().map_err(|error| about(path, error))?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    Schedule::from_json(&text).map_err(|error| about(path, error))
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+pub fn read_schedule(path: &Path) -> Result<Schedule> {
+    Schedule::from_text(&read_text(path)?).map_err(|error| about(path, error))
+}
+
+pub fn read_collective(path: &Path) -> Result<Collective> {
+    Collective::from_json(&read_text(path)?).map_err(|error| about(path, error))
+}
+
+pub fn read_topology(path: &Path) -> Result<Topology> {
+    let name = path.file_stem().unwrap_or_default().to_string_lossy();
+    Topology::from_text(&name, &read_text(path)?).map_err(|error| about(path, error))
+}
+
+/// Whether a word that is no known name is meant as a file.
+pub fn is_path(text: &str) -> bool {
+    Path::new(text).exists() || text.contains(['.', '/'])
+}
+
+pub fn has_ending(path: &Path, ending: &str) -> bool {
+    path.to_string_lossy().to_ascii_lowercase().ends_with(ending)
+}
+
+/// What `--topology` names: a built-in one, or else a file.
+pub fn topology(text: &str) -> Result<Topology> {
+    match text.parse() {
+        Ok(topology) => Ok(topology),
+        Err(problem) if !is_path(text) => Err(Failure::usage(problem)),
+        Err(_) => read_topology(text.as_ref()),
+    }
+}
+
+/// For a command that would otherwise find out after a long search.
+pub fn check_folder_of(path: &Path) -> Result {
+    let exists = std::path::absolute(path).is_ok_and(|path| path.parent().is_none_or(Path::is_dir));
+    if exists { Ok(()) } else { Err(about(path, "cannot write it: there is no such folder")) }
+}
+
+pub fn write_or_print(path: Option<&Path>, text: &str) -> Result {
+    path.map_or_else(
+        || Ok(std::io::stdout().write_all(text.as_bytes())?),
+        |path| write_atomically(path, text),
+    )
 }
 
 pub fn read_verified(path: &Path) -> Result<Verified> {
@@ -57,9 +100,7 @@ pub fn algorithm_or_schedule(text: &str) -> Result<Algo> {
     let path = Path::new(text);
     match text.parse() {
         Ok(algorithm) => Ok(Algo::BuiltIn(algorithm)),
-        Err(unknown) if !path.exists() && !text.contains(['.', '/']) => {
-            Err(Failure::usage(format!("{unknown}, or name a file")))
-        }
+        Err(unknown) if !is_path(text) => Err(Failure::usage(format!("{unknown}, or name a file"))),
         Err(_) => Ok(Algo::Schedule(read_verified(path)?.into())),
     }
 }

@@ -3,6 +3,7 @@
 mod bench;
 mod compat;
 mod doctor;
+mod export;
 mod failure;
 mod files;
 mod job;
@@ -10,6 +11,7 @@ mod launch;
 mod pinning;
 mod schedules;
 mod simulate;
+mod synth;
 
 use std::process::ExitCode;
 
@@ -33,10 +35,14 @@ enum Command {
     Run(launch::Arguments),
     /// Generate the schedule of an algorithm
     Plan(schedules::Plan),
+    /// Search for the best schedule on a topology
+    Synth(synth::Arguments),
     /// Prove a schedule file right, or say where it is wrong
     Verify(schedules::Verify),
-    /// Print a schedule file step by step
+    /// Print or draw a schedule file step by step
     Show(schedules::Show),
+    /// Turn a schedule file into msccl's JSON or MSCCL XML, or back
+    Export(export::Arguments),
     /// Predict the time of algorithms or schedule files on a network
     Simulate(simulate::Arguments),
     /// Say what this host offers, what Tutti will use, and why
@@ -59,6 +65,8 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => arguments.run(),
         Command::Run(arguments) => arguments.run(),
         Command::Plan(arguments) => arguments.run(),
+        Command::Synth(arguments) => arguments.run(),
+        Command::Export(arguments) => arguments.run(),
         Command::Verify(arguments) => arguments.run(),
         Command::Show(arguments) => arguments.run(),
         Command::Simulate(arguments) => arguments.run(),

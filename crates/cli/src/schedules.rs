@@ -1,13 +1,15 @@
 //! `tutti plan`, `verify` and `show`.
 
-use std::io::{BufWriter, Write, stdout};
+use std::io::{Write, stdout};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde_json::json;
 use tutti_schedule::cost::{Candidates, Cost, Model};
-use tutti_schedule::{Algorithm, Collective, Error, Hosts, Kind, Recipe, Schedule, Verified, list_ranks};
+use tutti_schedule::{
+    Algorithm, Collective, Error, Hosts, Kind, Recipe, Schedule, Verified, list_ranks, parse_name,
+};
 
 use crate::failure::{Failure, NEGATIVE, Result};
 use crate::{Format, files, named};
@@ -60,8 +62,14 @@ pub struct Plan {
 
 #[derive(clap::Args)]
 pub struct Verify {
-    /// A schedule file
+    /// A schedule: Tutti's file, msccl's JSON or MSCCL XML
     file: PathBuf,
+    /// Also check that it keeps to the links of this topology, and count its rounds there
+    #[arg(long, value_name = "NAME|FILE")]
+    topology: Option<String>,
+    /// The collective that it must compute. XML does not say that of a custom one
+    #[arg(long, value_name = "FILE")]
+    collective: Option<PathBuf>,
     /// text or json
     #[arg(long, default_value = "text", value_parser = named::<Format>("format"))]
     format: Format,
@@ -69,14 +77,25 @@ pub struct Verify {
 
 #[derive(clap::Args)]
 pub struct Show {
-    /// A schedule file
+    /// A schedule: Tutti's file, msccl's JSON or MSCCL XML
     file: PathBuf,
     /// Only what this rank sends or receives
     #[arg(long)]
     rank: Option<u32>,
-    /// text or json
-    #[arg(long, default_value = "text", value_parser = named::<Format>("format"))]
-    format: Format,
+    /// text, json or svg [default: by the output's ending, or else text]
+    #[arg(long, value_parser = named::<View>("format"))]
+    format: Option<View>,
+    /// The file to write [default: print it]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
+enum View {
+    Text,
+    Json,
+    Svg,
 }
 
 /// A rank. The delay that other commands take after it makes no difference to a schedule.
@@ -94,8 +113,7 @@ pub fn hosts(ranks: usize, ranks_per_host: usize) -> Arc<Hosts> {
 pub fn block_bytes(collective: Collective, size: usize) -> usize {
     match collective.kind() {
         Kind::Barrier => 0,
-        kind if kind.has_block_per_rank() => size / collective.ranks(),
-        _ => size,
+        _ => size / collective.most_blocks(),
     }
 }
 
@@ -135,10 +153,40 @@ impl Plan {
 
 impl Verify {
     pub fn run(self) -> Result {
-        let schedule = files::read_schedule(&self.file)?;
-        let summary = Summary::of(&schedule);
-        match schedule.verify() {
-            verdict @ (Ok(_) | Err(Error::Rejected(_))) => summary.print(&verdict, self.format),
+        let wiring = self
+            .topology
+            .as_deref()
+            .map(|topology| Ok::<_, Failure>(files::topology(topology)?.wiring()?))
+            .transpose()?;
+        let (expected, text) = (
+            self.collective.as_deref().map(files::read_collective).transpose()?,
+            files::read_text(&self.file)?,
+        );
+        let schedule = match expected {
+            Some(_) if text.trim_start().starts_with('<') => {
+                Verified::from_msccl_xml(&text, expected).map(Verified::into_inner)
+            }
+            _ => Schedule::from_text(&text),
+        };
+        let unreadable = || Summary { headline: self.file.display().to_string(), fields: json!({}) };
+        let mut summary = schedule.as_ref().map_or_else(|_| unreadable(), Summary::of);
+        let verdict = schedule.and_then(Schedule::verify).and_then(|schedule| {
+            if expected.is_some_and(|expected| expected != schedule.collective) {
+                return Err(Error::Faulty(format!(
+                    "it computes another collective, {}",
+                    schedule.collective
+                )));
+            }
+            if let Some(wiring) = wiring {
+                let rounds: usize =
+                    wiring.rounds(&schedule).map_err(|error| Error::Faulty(error.to_string()))?.iter().sum();
+                summary.headline += &format!(", rounds {rounds}");
+                summary.fields["rounds"] = json!(rounds);
+            }
+            Ok(schedule)
+        });
+        match verdict {
+            Ok(_) | Err(Error::Rejected(_) | Error::Faulty(_)) => summary.print(&verdict, self.format),
             Err(error) => Err(files::about(&self.file, error)),
         }
     }
@@ -157,24 +205,31 @@ impl Show {
                 .iter_mut()
                 .for_each(|step| step.transfers.retain(|sent| sent.from == rank || sent.to == rank));
         }
-        let mut out = BufWriter::new(stdout().lock());
-        if self.format == Format::Json {
-            out.write_all(schedule.to_json().as_bytes())?;
-            return Ok(out.flush()?);
-        }
-        writeln!(out, "{headline}")?;
-        for (index, step) in schedule.steps.iter_mut().enumerate() {
-            if let Some(late) = schedule.late.as_ref().filter(|late| late.step == index) {
-                writeln!(out, "\narrival of {}", list_ranks(&late.ranks))?;
-            }
-            writeln!(out, "\nstep {index}")?;
-            step.transfers.sort_by_key(|transfer| {
-                (transfer.to, transfer.dst, transfer.from != transfer.to, transfer.from)
-            });
-            step.transfers.iter().try_for_each(|transfer| writeln!(out, "  {transfer}"))?;
-        }
-        Ok(out.flush()?)
+        let by_ending =
+            self.output.as_ref().and_then(|path| parse_name("", &path.extension()?.to_string_lossy()).ok());
+        let text = match self.format.or(by_ending).unwrap_or(View::Text) {
+            View::Text => headline + "\n" + &as_text(schedule),
+            View::Json => schedule.to_json(),
+            View::Svg => schedule.to_svg()?,
+        };
+        files::write_or_print(self.output.as_deref(), &text)
     }
+}
+
+fn as_text(Schedule { steps, late, .. }: Schedule) -> String {
+    let mut text = String::new();
+    for (index, mut step) in steps.into_iter().enumerate() {
+        text.extend(
+            late.iter()
+                .filter(|late| late.step == index)
+                .map(|late| format!("\narrival of {}\n", list_ranks(&late.ranks))),
+        );
+        text += &format!("\nstep {index}\n");
+        step.transfers
+            .sort_by_key(|transfer| (transfer.to, transfer.dst, transfer.from != transfer.to, transfer.from));
+        text.extend(step.transfers.iter().map(|transfer| format!("  {transfer}\n")));
+    }
+    text
 }
 
 /// What can be said of a schedule whether or not it is right.

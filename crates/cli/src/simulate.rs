@@ -9,7 +9,7 @@ use serde_json::json;
 use tutti_bench::{Algo, Late};
 use tutti_schedule::cost::{Candidates, Model, watches_hosts};
 use tutti_schedule::simulate::{MAX_RANKS, Network, Times};
-use tutti_schedule::{Algorithm, Collective, Hosts, Kind, Recipe, Topology};
+use tutti_schedule::{Algorithm, Collective, Hosts, Kind, Recipe};
 
 use crate::failure::{Failure, Result};
 use crate::schedules::{block_bytes, hosts};
@@ -24,9 +24,10 @@ pub struct Arguments {
     /// Algorithms or schedule files, separated by commas, or `all` [default: what Tutti would choose]
     #[arg(long, value_delimiter = ',', value_name = "NAME|FILE")]
     algo: Vec<String>,
-    /// The hosts and links: ring:N, line:N, star:N, hub:N, full:N, torus:AxB, hypercube:D, dgx1, amd4 or amd8
-    #[arg(long)]
-    topology: Option<Topology>,
+    /// The hosts and links: ring:N, line:N, star:N, hub:N, full:N, torus:AxB, hypercube:D, dgx1, amd4, amd8,
+    /// copies such as 8xdgx1, or a file
+    #[arg(long, value_name = "NAME|FILE")]
+    topology: Option<String>,
     /// The number of ranks, with their hosts on one switch
     #[arg(short = 'n', long)]
     ranks: Option<usize>,
@@ -127,7 +128,7 @@ impl Arguments {
     fn network(&self, ranks_of_file: Option<usize>) -> Result<Network> {
         let ranks_per_node = self.ranks_per_host.get();
         let topology = match (&self.topology, self.ranks.or(ranks_of_file)) {
-            (Some(topology), _) => topology.clone(),
+            (Some(topology), _) => files::topology(topology)?,
             (None, Some(ranks)) if ranks % ranks_per_node == 0 => {
                 format!("hub:{}", ranks / ranks_per_node).parse().map_err(Failure::usage)?
             }

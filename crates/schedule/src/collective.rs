@@ -1,9 +1,13 @@
 //! What each collective means: who holds which data before, and who must hold it after.
 
 use std::fmt;
-use std::ops::Range;
+
 use std::str::FromStr;
 
+use either::Either;
+use strum::VariantArray;
+
+use crate::custom::Pattern;
 use crate::{Error, limits, parse_name};
 
 /// A collective operation, without its ranks.
@@ -32,17 +36,24 @@ pub enum Kind {
     Scan,
     /// An allreduce of nothing: no rank leaves before all have entered.
     Barrier,
+    /// What a list of [`Part`](crate::Part)s says.
+    Custom,
 }
 
 impl Kind {
+    /// All but [`Custom`](Self::Custom).
+    pub const BUILT_IN: &[Self] = Self::VARIANTS.split_at(Self::Custom as usize).0;
     /// Whether one rank, the root, has a role of its own.
     pub fn is_rooted(self) -> bool {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
     }
 
-    /// Whether results combine the data of several ranks.
+    /// Whether results may combine the data of several ranks.
     pub fn combines(self) -> bool {
-        matches!(self, Self::Allreduce | Self::Reduce | Self::ReduceScatter | Self::Scan | Self::Barrier)
+        matches!(
+            self,
+            Self::Allreduce | Self::Reduce | Self::ReduceScatter | Self::Scan | Self::Barrier | Self::Custom
+        )
     }
 
     /// Whether the largest buffer has one block for each rank, rather than one in all.
@@ -68,6 +79,7 @@ pub struct Collective {
     kind: Kind,
     ranks: usize,
     root: usize,
+    pattern: Option<&'static Pattern>,
 }
 
 impl Collective {
@@ -82,7 +94,32 @@ impl Collective {
         if root >= ranks {
             return Err(Error::Invalid(format!("root {root} is out of range: ranks are 0 to {}", ranks - 1)));
         }
-        Ok(Self { kind, ranks, root: if kind.is_rooted() { root } else { 0 } })
+        if kind == Kind::Custom {
+            return Err(Error::Invalid(
+                "a custom collective needs its parts, which a schedule or a collective file has".into(),
+            ));
+        }
+        Ok(Self { kind, ranks, root: if kind.is_rooted() { root } else { 0 }, pattern: None })
+    }
+
+    pub(crate) fn of_pattern(pattern: &'static Pattern) -> Self {
+        Self { kind: Kind::Custom, ranks: pattern.inputs.len(), root: 0, pattern: Some(pattern) }
+    }
+
+    pub(crate) fn pattern(self) -> Option<&'static Pattern> {
+        self.pattern
+    }
+
+    /// Refuses so many chunks in a block that the ranks' slots would be past the limit of transfers.
+    pub fn check_items(self, chunks: usize) -> Result<(), Error> {
+        let slots: usize =
+            (0..self.ranks).map(|rank| self.input_blocks(rank).max(self.output_blocks(rank))).sum();
+        let numbered = self.pattern.and_then(|pattern| pattern.parts.last()).map_or(0, |last| last.block + 1);
+        Error::check_range(
+            "chunks on all ranks",
+            slots.max(numbered).saturating_mul(chunks),
+            limits::TRANSFERS,
+        )
     }
 
     /// The operation.
@@ -103,6 +140,7 @@ impl Collective {
     /// The number of blocks in a rank's input.
     pub fn input_blocks(self, rank: usize) -> usize {
         match self.kind {
+            _ if let Some(pattern) = self.pattern => pattern.inputs[rank].len(),
             Kind::Broadcast | Kind::Scatter if rank != self.root => 0,
             Kind::Scatter | Kind::ReduceScatter | Kind::Alltoall => self.ranks,
             _ => 1,
@@ -112,15 +150,34 @@ impl Collective {
     /// The number of blocks in a rank's output.
     pub fn output_blocks(self, rank: usize) -> usize {
         match self.kind {
+            _ if let Some(pattern) = self.pattern => pattern.outputs[rank].len(),
             Kind::Reduce | Kind::Gather if rank != self.root => 0,
             Kind::Gather | Kind::Allgather | Kind::Alltoall => self.ranks,
             _ => 1,
         }
     }
 
+    /// The number of blocks in the largest buffer of any rank.
+    pub fn most_blocks(self) -> usize {
+        match self.kind {
+            Kind::Custom => (0..self.ranks)
+                .map(|rank| self.input_blocks(rank).max(self.output_blocks(rank)))
+                .max()
+                .unwrap_or(1),
+            kind => {
+                if kind.has_block_per_rank() {
+                    self.ranks
+                } else {
+                    1
+                }
+            }
+        }
+    }
+
     /// The id of the block at `index` of a rank's input.
     pub fn input_block_id(self, rank: usize, index: usize) -> usize {
         match self.kind {
+            _ if let Some(pattern) = self.pattern => pattern.inputs[rank][index].0,
             Kind::Allgather | Kind::Gather | Kind::Sendrecv => rank,
             Kind::Alltoall => rank * self.ranks + index,
             _ => index,
@@ -130,6 +187,7 @@ impl Collective {
     /// The id of the block that belongs at `index` of a rank's output.
     pub fn output_block_id(self, rank: usize, index: usize) -> usize {
         match self.kind {
+            _ if let Some(pattern) = self.pattern => pattern.outputs[rank][index].0,
             Kind::ReduceScatter | Kind::Scatter => rank,
             Kind::Sendrecv => (rank + self.ranks - 1) % self.ranks,
             Kind::Alltoall => index * self.ranks + rank,
@@ -137,22 +195,32 @@ impl Collective {
         }
     }
 
-    /// The ranks whose data make up the block at `index` of a rank's output.
-    pub fn contributors(self, rank: usize, index: usize) -> Range<usize> {
-        let only = match self.kind {
-            Kind::Allreduce | Kind::Reduce | Kind::ReduceScatter | Kind::Barrier => return 0..self.ranks,
-            Kind::Scan => return 0..rank + 1,
-            Kind::Broadcast | Kind::Scatter => self.root,
-            Kind::Allgather | Kind::Gather | Kind::Alltoall => index,
-            Kind::Sendrecv => self.output_block_id(rank, index),
-        };
-        only..only + 1
+    /// The rank whose contribution an input block counts as: its own, unless a lower one starts with the same data.
+    pub fn origin(self, rank: usize, index: usize) -> usize {
+        self.pattern.map_or(rank, |pattern| pattern.inputs[rank][index].1)
+    }
+
+    /// The ranks whose data make up the block at `index` of a rank's output, ascending.
+    pub fn contributors(self, rank: usize, index: usize) -> impl ExactSizeIterator<Item = usize> + Clone {
+        let only = |rank: usize| rank..rank + 1;
+        Either::Left(match self.kind {
+            _ if let Some(pattern) = self.pattern => {
+                return Either::Right(pattern.outputs[rank][index].1.iter().copied());
+            }
+            Kind::Scan => 0..rank + 1,
+            Kind::Broadcast | Kind::Scatter => only(self.root),
+            Kind::Allgather | Kind::Gather | Kind::Alltoall => only(index),
+            Kind::Sendrecv => only(self.output_block_id(rank, index)),
+            _ => 0..self.ranks,
+        })
     }
 
     /// The output block that shares its memory with input block `index` in an in-place call.
+    /// A custom collective has no such calls.
     pub fn alias(self, rank: usize, index: usize) -> Option<usize> {
         match (self.input_blocks(rank), self.output_blocks(rank)) {
             (0, _) | (_, 0) => None,
+            _ if self.pattern.is_some() => None,
             (inputs, outputs) if inputs == outputs => Some(index),
             (1, _) => Some(rank),
             _ => (index == rank).then_some(0),
@@ -190,6 +258,7 @@ impl Collective {
             Kind::Allgather | Kind::Gather | Kind::Sendrecv => {
                 format!("chunk {chunk} of rank {block_id}'s block")
             }
+            Kind::Custom => format!("chunk {chunk} of block {block_id}"),
             _ => format!("chunk {chunk}"),
         }
     }

@@ -18,13 +18,17 @@ pub enum Error {
     /// The text is not a schedule file.
     #[error("not a schedule file: {0}")]
     Format(String),
+    /// A file of msccl is well formed, but wrong.
+    #[error("{0}")]
+    Faulty(String),
     /// The verifier found the schedule wrong.
     #[error(transparent)]
     Rejected(#[from] Rejection),
 }
 
 impl Error {
-    pub(crate) fn check_range(what: &str, value: usize, most: usize) -> Result<(), Self> {
+    /// Refuses a number of things that is 0, or more than `most`.
+    pub fn check_range(what: &str, value: usize, most: usize) -> Result<(), Self> {
         if (1..=most).contains(&value) {
             return Ok(());
         }

@@ -44,6 +44,17 @@ pub(crate) struct Flow {
 }
 
 impl Flow {
+    /// For each value, whether any result depends on it.
+    pub fn needed(&self) -> Vec<bool> {
+        let mut needed: Vec<_> = self.values.iter().map(|value| value.output_block.is_some()).collect();
+        for (id, value) in self.values.iter().enumerate().rev() {
+            if needed[id] {
+                self.operands(value).iter().for_each(|&operand| needed[operand as usize] = true);
+            }
+        }
+        needed
+    }
+
     /// Makes one chain of the sums of two on a rank, where each is read only by the next.
     pub fn join_chains(&mut self) {
         let mut readers = vec![0; self.values.len()];

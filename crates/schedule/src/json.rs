@@ -1,4 +1,4 @@
-//! The schedule file, described in docs/schedules.md.
+//! The schedule file and the collective file, described in docs/schedules.md.
 
 use std::fmt::Write;
 use std::marker::PhantomData;
@@ -6,7 +6,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, de};
 
-use crate::{Action, Arrival, Collective, Error, Kind, Schedule, Slot, Step, Transfer};
+use crate::msccl::MscclAlgorithm;
+use crate::{Action, Arrival, Collective, Error, Kind, Part, Schedule, Slot, Step, Transfer, Verified};
 
 const FORMAT: &str = "tutti-schedule";
 const VERSION: u32 = 1;
@@ -32,6 +33,7 @@ struct File {
     ranks: usize,
     #[serde(default)]
     root: usize,
+    parts: Option<Vec<Part>>,
     chunks: usize,
     #[serde(default)]
     scratch: usize,
@@ -75,25 +77,76 @@ fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(deserializer: D) 
     deserializer.deserialize_str(Text(PhantomData))
 }
 
+fn malformed(error: serde_json::Error) -> Error {
+    Error::Format(error.to_string())
+}
+
+fn check_preamble(text: &str, expected: &str) -> Result<(), Error> {
+    match serde_json::from_str(text).map_err(malformed)? {
+        Preamble { format, .. } if !format.eq_ignore_ascii_case(expected) => {
+            Err(Error::Format(format!("its format is {format:?}, not {expected:?}")))
+        }
+        Preamble { version: VERSION, .. } => Ok(()),
+        Preamble { version, .. } => Err(Error::Invalid(format!(
+            "the file has version {version}, and this release of Tutti reads version {VERSION}"
+        ))),
+    }
+}
+
+/// Whether a JSON object is one of msccl's.
+fn is_msccl(text: &str) -> bool {
+    #[derive(Deserialize)]
+    struct Typed {
+        #[serde(rename = "msccl_type")]
+        _type: de::IgnoredAny,
+    }
+    text.contains("\"msccl_type\"") && serde_json::from_str::<Typed>(text).is_ok()
+}
+
+impl Collective {
+    /// Reads a collective file, or msccl's JSON.
+    pub fn from_json(text: &str) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct File {
+            ranks: usize,
+            parts: Vec<Part>,
+        }
+        if is_msccl(text) {
+            return Self::from_msccl_json(text);
+        }
+        let file = check_preamble(text, "tutti-collective")
+            .and_then(|()| serde_json::from_str(text).map_err(malformed));
+        let File { ranks, parts } = file.map_err(|error| match error {
+            Error::Format(problem) => Error::Invalid(format!("not a collective file: {problem}")),
+            error => error,
+        })?;
+        Self::custom(ranks, parts)
+    }
+}
+
 impl Schedule {
+    /// Reads a schedule file, msccl's JSON or MSCCL XML. The schedule has yet to be verified.
+    pub fn from_text(text: &str) -> Result<Self, Error> {
+        match text.trim_start().starts_with('<') {
+            true => Verified::from_msccl_xml(text, None).map(Verified::into_inner),
+            false if is_msccl(text) => MscclAlgorithm::from_json(text).map(|algorithm| algorithm.schedule),
+            false => Self::from_json(text),
+        }
+    }
+
     /// Reads a schedule file. The schedule is not yet verified.
     pub fn from_json(text: &str) -> Result<Self, Error> {
-        let malformed = |error: serde_json::Error| Error::Format(error.to_string());
-        let Preamble { format, version } = serde_json::from_str(text).map_err(malformed)?;
-        if !format.eq_ignore_ascii_case(FORMAT) {
-            return Err(Error::Format(format!("its format is {format:?}, not {FORMAT:?}")));
-        }
-        if version != VERSION {
-            return Err(Error::Invalid(format!(
-                "the schedule file has version {version}, and this release of Tutti reads version {VERSION}"
-            )));
-        }
+        check_preamble(text, FORMAT)?;
         let file: File = serde_json::from_str(text).map_err(malformed)?;
         let transfer = |FileTransfer { action, from, src, to, dst }| Transfer { action, from, src, to, dst };
         let step = |step: FileStep| Step { transfers: step.transfers.into_iter().map(transfer).collect() };
         Ok(Self {
             name: file.name.unwrap_or_else(|| "custom".into()),
-            collective: Collective::rooted(file.collective, file.ranks, file.root)?,
+            collective: match file.parts {
+                Some(parts) if file.collective == Kind::Custom => Collective::custom(file.ranks, parts)?,
+                Some(_) => return Err(Error::Format("only a custom collective has parts".into())),
+                None => Collective::rooted(file.collective, file.ranks, file.root)?,
+            },
             chunks: file.chunks,
             scratch: file.scratch,
             late: file.late,
@@ -116,6 +169,17 @@ impl Schedule {
         writeln!(out, "  \"collective\": \"{}\",\n  \"ranks\": {},", collective.kind(), collective.ranks())?;
         if collective.kind().is_rooted() {
             writeln!(out, "  \"root\": {},", collective.root())?;
+        }
+        if let Some(pattern) = collective.pattern() {
+            write!(out, "  \"parts\": [")?;
+            for (index, Part { block, from, to }) in pattern.parts.iter().enumerate() {
+                write!(
+                    out,
+                    "{}\n    {{\"block\": {block}, \"from\": {from:?}, \"to\": {to:?}}}",
+                    comma(index)
+                )?;
+            }
+            writeln!(out, "\n  ],")?;
         }
         if let Some(Arrival { ranks, step }) = late {
             writeln!(out, "  \"late\": {{\"ranks\": {ranks:?}, \"step\": {step}}},")?;

@@ -15,24 +15,31 @@
 #![forbid(unsafe_code)]
 
 mod collective;
+mod compose;
 pub mod cost;
+mod custom;
+pub mod draw;
 mod error;
 mod flow;
 mod generate;
 mod hosts;
 mod json;
+mod moves;
+pub mod msccl;
 mod names;
 pub mod plan;
 mod schedule;
 pub mod simulate;
 mod sums;
-mod topology;
+pub mod topology;
 mod verify;
 
 pub use collective::{Collective, Kind};
+pub use custom::{Multiroot, Part};
 pub use error::{Error, Flaw, Rejection};
 pub use generate::{Algorithm, Recipe};
 pub use hosts::Hosts;
+pub use moves::{Move, Slots};
 pub use names::{list_ranks, parse_name};
 pub use schedule::{Action, Arrival, Schedule, Slot, Step, Transfer};
 pub use topology::Topology;
@@ -50,6 +57,10 @@ pub mod limits {
     pub const TRANSFERS: usize = 1 << 24;
     /// Runs of consecutive ranks, over all the different partial sums of a schedule.
     pub const RANK_RUNS: usize = 1 << 27;
+    /// Links in a topology, with each direction counted.
+    pub const LINKS: usize = 1 << 23;
+    /// The width of a link or switch.
+    pub const WIDTH: usize = 1 << 16;
     /// Bytes in a schedule file.
     pub const FILE_BYTES: u64 = 2 << 30;
 }

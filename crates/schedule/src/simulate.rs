@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use crate::cost::{late_segment, network_segment};
-use crate::topology::Shape;
+use crate::topology::{Link, Shape, Wiring};
 use crate::{Algorithm, Collective, Error, Recipe, Schedule, Slot, Topology, Transfer};
 
 /// The most ranks in a simulation.
@@ -57,9 +57,11 @@ struct Simulation<'a> {
     slots: Vec<[Vec<SlotTimes>; 2]>,
     /// When each node's ports to a hub, and each rank's local port, are free.
     ports: Vec<[f64; 3]>,
-    links: FxHashMap<(u32, u32), f64>,
-    /// For each destination that has been needed, every node's next hop and that link's width.
-    routes: Vec<Vec<(u16, u16)>>,
+    /// When each link and switch of any other topology is.
+    busy: FxHashMap<usize, f64>,
+    /// For each destination that has been needed, every node's link towards it.
+    routes: Vec<Vec<u32>>,
+    unreachable: Option<(usize, usize)>,
     hops: usize,
     /// Whether all chunks flow side by side, so that a transfer waits only for the first segments of all.
     streams: bool,
@@ -178,7 +180,8 @@ impl<'a> Simulation<'a> {
             segment: network_segment(buffer_bytes, nodes) as f64,
             slots: vec![Default::default(); ranks],
             ports: vec![[0.0; 3]; ranks],
-            links: FxHashMap::default(),
+            busy: FxHashMap::default(),
+            unreachable: None,
             routes: vec![Vec::new(); nodes],
             hops: 0,
             streams: false,
@@ -187,6 +190,11 @@ impl<'a> Simulation<'a> {
     }
 
     fn finish(self) -> Result<f64, Error> {
+        if let Some((from, to)) = self.unreachable {
+            return Err(Error::Invalid(format!(
+                "the topology is disconnected: there is no way from node {from} to node {to}"
+            )));
+        }
         if self.hops > MAX_HOPS {
             let topology = &self.network.topology;
             return Err(Error::Invalid(format!(
@@ -243,38 +251,59 @@ impl<'a> Simulation<'a> {
             return serve(&mut self.ports[to][2], ready, sizes, LOCAL_BANDWIDTH).after(LOCAL_LATENCY);
         }
         while node != goal {
-            let (next, width) = match &topology.shape {
+            node = match &topology.shape {
                 Shape::Hub => {
                     let sent = serve(&mut self.ports[node][0], ready, sizes, *bandwidth);
                     return sent
                         .max(serve(&mut self.ports[goal][1], ready, sizes, *bandwidth))
                         .after(*latency);
                 }
-                Shape::Full => (goal as u16, 1),
-                Shape::Graph(neighbours) => {
+                Shape::Full => {
+                    ready = serve(
+                        self.busy.entry(node * MAX_RANKS + goal).or_default(),
+                        ready,
+                        sizes,
+                        *bandwidth,
+                    );
+                    goal
+                }
+                Shape::Wired(wiring) => {
                     if self.routes[goal].is_empty() {
-                        self.routes[goal] = routes_to(goal, neighbours);
+                        self.routes[goal] = routes_to(goal, wiring);
                     }
-                    self.routes[goal][node]
+                    let link = self.routes[goal][node] as usize;
+                    let Some(&Link { to, .. }) = wiring.links().get(link) else {
+                        self.unreachable = Some((node, goal));
+                        return ready;
+                    };
+                    let through = |resource| {
+                        serve(
+                            self.busy.entry(resource).or_default(),
+                            ready,
+                            sizes,
+                            bandwidth * f64::from(wiring.width(resource)),
+                        )
+                    };
+                    ready = wiring.resources_of(link).map(through).fold(ready, Arrival::max);
+                    to as usize
                 }
             };
-            let link = self.links.entry((node as u32, next.into())).or_default();
-            ready = serve(link, ready, sizes, bandwidth * f64::from(width)).after(*latency);
-            node = next.into();
+            ready = ready.after(*latency);
             self.hops += 1;
         }
         ready
     }
 }
 
-fn routes_to(goal: usize, neighbours: &[Vec<(usize, u32)>]) -> Vec<(u16, u16)> {
-    let mut routes = vec![(0, 0); neighbours.len()];
-    let mut frontier = VecDeque::from([goal]);
-    while let Some(node) = frontier.pop_front() {
-        for &(other, width) in &neighbours[node] {
-            if routes[other].1 == 0 {
-                routes[other] = (node as u16, width as u16);
-                frontier.push_back(other);
+fn routes_to(goal: usize, wiring: &Wiring) -> Vec<u32> {
+    let mut routes = vec![u32::MAX; wiring.nodes()];
+    let (mut frontier, mut lacking) = (VecDeque::from([goal]), wiring.nodes() - 1);
+    while let Some(node) = frontier.pop_front().filter(|_| lacking > 0) {
+        for &link in wiring.links_to(node) {
+            let from = wiring.links()[link as usize].from as usize;
+            if routes[from] == u32::MAX && from != goal {
+                (routes[from], lacking) = (link, lacking - 1);
+                frontier.push_back(from);
             }
         }
     }

@@ -199,7 +199,8 @@ impl<'a> SymbolicRun<'a> {
         let chunks = self.schedule.chunks as u32;
         let block_id = self.schedule.collective.input_block_id(rank as usize, (index / chunks) as usize);
         let piece = Piece { block_id: block_id as u32, chunk: index % chunks };
-        let value = self.push(rank, 0, piece, rank, &[]);
+        let origin = self.schedule.collective.origin(rank as usize, (index / chunks) as usize);
+        let value = self.push(rank, 0, piece, origin as SumId, &[]);
         self.flow.values[value as usize].input_block = Some(index / chunks);
         self.held.insert(site, (value, 0));
         Some(value)
@@ -311,29 +312,36 @@ impl<'a> SymbolicRun<'a> {
                 let piece = Piece { block_id, chunk: (index % chunks) as u32 };
                 let contributors = collective.contributors(rank, block);
                 self.check_piece(value, piece)
-                    .and_then(|()| self.check_contributors(value, &contributors))
+                    .and_then(|()| self.check_contributors(value, contributors.clone()))
                     .map_err(|flaw| reject(site, step as usize, flaw))?;
                 self.flow.values[value as usize].output_block = Some(block as u32);
                 if contributors.len() > 1 {
-                    let sum = self.sum(value);
-                    same_bits &= *order_of_result.entry((piece, contributors)).or_insert(sum) == sum;
+                    let (sum, ranks) = (self.sum(value), hash(self.sums.runs(self.sum(value))));
+                    same_bits &= *order_of_result.entry((piece, ranks)).or_insert(sum) == sum;
                 }
             }
         }
         Ok(same_bits)
     }
 
-    fn check_contributors(&self, value: ValueId, expected: &std::ops::Range<usize>) -> Result<(), Flaw> {
+    fn check_contributors(
+        &self,
+        value: ValueId,
+        expected: impl ExactSizeIterator<Item = usize> + Clone,
+    ) -> Result<(), Flaw> {
         let sum = self.sum(value);
-        if matches!(self.sums.runs(sum), [run] if (run.start as usize..run.end as usize) == *expected) {
+        let ends = [expected.clone().next(), expected.clone().nth(expected.len() - 1)];
+        if matches!(self.sums.runs(sum), [run] if run.len() == expected.len() && ends == [run.start, run.end - 1].map(|end| Some(end as usize)))
+        {
             return Ok(());
         }
-        let present: Vec<_> = self.sums.ranks(sum).collect();
-        Err(match present.iter().find(|rank| !expected.contains(rank)) {
-            Some(&stranger) => Flaw::Includes(stranger),
-            None => {
-                Flaw::Lacks(expected.clone().filter(|rank| present.binary_search(rank).is_err()).collect())
-            }
-        })
+        let (present, expected): (Vec<_>, Vec<_>) = (self.sums.ranks(sum).collect(), expected.collect());
+        match present.iter().find(|rank| expected.binary_search(rank).is_err()) {
+            Some(&stranger) => Err(Flaw::Includes(stranger)),
+            None if present == expected => Ok(()),
+            None => Err(Flaw::Lacks(
+                expected.into_iter().filter(|rank| present.binary_search(rank).is_err()).collect(),
+            )),
+        }
     }
 }

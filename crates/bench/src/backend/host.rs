@@ -68,6 +68,7 @@ pub(super) fn tutti<'a, T: Number>(
             Kind::Sendrecv => comm.shift_into(input, output),
             Kind::Scan => comm.scan_into(input, output, op),
             Kind::Barrier => comm.barrier(),
+            Kind::Custom => comm.custom_into(input, output, case.count, op),
         }?)
     };
     let (input, output) = case.lengths(rank);

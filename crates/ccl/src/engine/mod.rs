@@ -283,7 +283,8 @@ impl Engine {
     ) -> Result<usize> {
         let group = &self.mailbox.group;
         let Call { kind, dtype, op, root, .. } = *call;
-        let collective = Collective::rooted(kind, group.size(), root)?;
+        let collective =
+            self.selector.custom(kind).map_or_else(|| Collective::rooted(kind, group.size(), root), Ok)?;
         let reducer = Reducer::new(dtype, op, self.isa).ok_or_else(|| {
             Error::Invalid(format!("{op} is a bitwise operator, and {dtype} is not an integer"))
         })?;

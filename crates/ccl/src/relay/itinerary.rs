@@ -109,7 +109,8 @@ impl Itinerary {
     /// Whether a sum of so many ranks is kept and sent in the accumulator's type, and not yet averaged.
     pub(super) fn is_partial(&self, contributions: u32) -> bool {
         let collective = self.relay().collective;
-        let unfinished = collective.kind() == Kind::Scan || (contributions as usize) < collective.ranks();
+        let unfinished = matches!(collective.kind(), Kind::Scan | Kind::Custom)
+            || (contributions as usize) < collective.ranks();
         contributions > 1 && unfinished && self.reducer.has_own_partials()
     }
 }

@@ -107,8 +107,11 @@ impl Relayer {
     /// must be valid and left alone until this has succeeded, or [`Self::cancel`] has been called.
     pub unsafe fn run(&mut self, mailbox: &Mailbox, plan: &Itinerary, own: &Buffers) -> Result<()> {
         let (group, kind, batch) = (&mailbox.group, plan.relay().collective.kind(), &mut self.batch);
-        let first =
-            if kind.is_rooted() || matches!(kind, Kind::Scan | Kind::Sendrecv) { 1 } else { group.size() };
+        let first = if kind.is_rooted() || matches!(kind, Kind::Scan | Kind::Sendrecv | Kind::Custom) {
+            1
+        } else {
+            group.size()
+        };
         batch.roll_call = RollCall { to_send: first, to_receive: first, unflushed: false };
         for first in (0..plan.segments).step_by(plan.window) {
             batch.values.begin(plan, own, group.rank, first..plan.segments.min(first + plan.window));

@@ -169,6 +169,14 @@ impl Selector {
         self.relays.forget(kind);
     }
 
+    /// The collective of the schedule that is chosen for custom calls.
+    pub fn custom(&self, kind: Kind) -> Option<Collective> {
+        match &self.chosen[kind as usize] {
+            Some(Source::Custom(schedule)) if kind == Kind::Custom => Some(schedule.collective),
+            _ => None,
+        }
+    }
+
     /// The caller's choice never applies to the library's own calls.
     #[inline]
     fn chosen_for(&self, call: &Call) -> Option<&Source> {

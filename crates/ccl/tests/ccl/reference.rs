@@ -82,7 +82,7 @@ struct Case {
 /// Makes one random call on a random path, and checks it. Ranks may differ in place and in memory.
 pub fn random_call(comm: &Communicator, rng: &mut Rng) {
     let (n, me) = (comm.size(), comm.rank());
-    let (kind, dtype) = (*rng.choice(Kind::VARIANTS).unwrap(), *rng.choice(DType::VARIANTS).unwrap());
+    let (kind, dtype) = (*rng.choice(Kind::BUILT_IN).unwrap(), *rng.choice(DType::VARIANTS).unwrap());
     let ops: Vec<_> = Op::VARIANTS.iter().copied().filter(|op| op.supports(dtype)).collect();
     let (op, root, uneven) =
         (ops[rng.usize(..ops.len())], rng.usize(..n), kind.has_block_per_rank() && rng.bool());
@@ -139,6 +139,7 @@ fn check<T: Number>(comm: &Communicator, case: &Case, rng: &mut Rng) {
         Kind::Allgather | Kind::Gather => inputs.concat(),
         Kind::Alltoall => (0..n).flat_map(|from| inputs[from][block(&counts[from], me)].to_vec()).collect(),
         Kind::Sendrecv => inputs[(me + n - 1) % n].clone(),
+        Kind::Custom => unreachable!("cases are built in"),
     };
 
     // Guards surround the data, and misalign it. Without them, peers may write to a shared buffer.
@@ -204,6 +205,7 @@ fn call_in_place<'a, T: Element>(comm: &Communicator, case: &Case, data: &'a mut
         (Kind::Sendrecv, _) => comm.shift(data),
         (Kind::Scan, _) => comm.scan(data, op),
         (Kind::Barrier, _) => comm.barrier(),
+        (Kind::Custom, _) => unreachable!("cases are built in"),
     }?;
     Ok(data)
 }
@@ -228,5 +230,6 @@ fn call_into<T: Element>(comm: &Communicator, case: &Case, input: &[T], output: 
         (Kind::Sendrecv, _) => comm.shift_into(input, output),
         (Kind::Scan, _) => comm.scan_into(input, output, op),
         (Kind::Barrier, _) => comm.barrier(),
+        (Kind::Custom, _) => unreachable!("cases are built in"),
     }
 }

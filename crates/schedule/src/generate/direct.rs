@@ -12,7 +12,9 @@ fn action(collective: Collective, link: &Link) -> Action {
 fn deliver(collective: Collective, step: usize, link: &mut Link) {
     let src = if collective.input_blocks(link.from) > 1 { link.to } else { 0 };
     let dst = if collective.output_blocks(link.to) > 1 { link.from } else { 0 };
-    if collective.contributors(link.to, dst).contains(&link.from) {
+    let mut contributors = collective.contributors(link.to, dst);
+    // They are consecutive ranks.
+    if contributors.next().is_some_and(|first| (first..=first + contributors.len()).contains(&link.from)) {
         link.send(step, action(collective, link), input(src), output(dst));
     }
 }

@@ -97,6 +97,7 @@ impl Algorithm {
     fn generator(self, kind: Kind) -> Option<fn(&mut Builder)> {
         use Kind::*;
         Some(match (self, kind) {
+            (_, Custom) => return None,
             (Self::OneShot, _) => direct::one_shot,
             (Self::TwoShot, Allreduce | Reduce | Broadcast) => direct::two_shot,
             (Self::Pairwise, Alltoall | Allgather | ReduceScatter) => direct::pairwise,

@@ -9,12 +9,11 @@ mod plans;
 mod random_schedule;
 mod verifier;
 
-use strum::VariantArray;
 use tutti_schedule::{Algorithm, Collective, Kind};
 
 /// Every algorithm of every collective, with the first, a middle and the last root.
 fn built_ins(ranks: usize) -> impl Iterator<Item = (Algorithm, Collective)> {
-    Kind::VARIANTS.iter().flat_map(move |&kind| {
+    Kind::BUILT_IN.iter().flat_map(move |&kind| {
         let roots = if kind.is_rooted() { vec![0, ranks / 2, ranks - 1] } else { vec![0] };
         roots.into_iter().flat_map(move |root| {
             Algorithm::all_for(kind)

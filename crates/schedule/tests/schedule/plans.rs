@@ -4,7 +4,6 @@
 use std::collections::HashMap;
 
 use fastrand::Rng;
-use strum::VariantArray;
 use tutti_schedule::plan::{Access, Area, Kept, Place, Plan, Task};
 use tutti_schedule::{Action, Algorithm, Collective, Kind, Recipe, Slot, Verified};
 
@@ -222,7 +221,7 @@ fn plans_of_random_schedules_are_too() {
     for _ in 0..1500 {
         let ranks = rng.usize(1..6);
         let collective =
-            Collective::rooted(*rng.choice(Kind::VARIANTS).unwrap(), ranks, rng.usize(..ranks)).unwrap();
+            Collective::rooted(*rng.choice(Kind::BUILT_IN).unwrap(), ranks, rng.usize(..ranks)).unwrap();
         simulate_all_ways(&random_schedule(collective, &mut rng).verify().unwrap());
     }
 }

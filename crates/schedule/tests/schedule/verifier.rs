@@ -95,6 +95,7 @@ fn computes_its_collective(schedule: &Schedule) -> Option<bool> {
     Some(outputs.into_iter().all(|(rank, index)| {
         let (block, chunk) = (index / chunks, index % chunks);
         let expected: Vec<_> = match collective.kind() {
+            Kind::Custom => unreachable!("the schedules are of built-in collectives"),
             Kind::Allreduce | Kind::Reduce | Kind::Barrier => (0..n).map(|from| (from, chunk)).collect(),
             Kind::Scan => (0..=rank).map(|from| (from, chunk)).collect(),
             Kind::ReduceScatter => (0..n).map(|from| (from, rank * chunks + chunk)).collect(),

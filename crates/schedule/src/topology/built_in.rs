@@ -1,46 +1,16 @@
-//! How nodes are connected.
+//! The topologies that have names.
 
-use std::fmt;
 use std::str::FromStr;
 
+use super::{Join, Parts, Shape, Topology, Wiring};
 use crate::{Error, limits};
-
-/// Nodes and the links between them. Each direction of a link is independent.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Topology {
-    name: String,
-    nodes: usize,
-    pub(crate) shape: Shape,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Shape {
-    /// Each node has one link to a switch.
-    Hub,
-    /// Each pair has a link of its own.
-    Full,
-    /// Each node's neighbours, with the width of the link in units of the plain bandwidth.
-    Graph(Vec<Vec<(usize, u32)>>),
-}
 
 const NAMES: &str = "ring:N, line:N, star:N, hub:N, full:N, torus:AxB, hypercube:D, dgx1, amd4 or amd8";
 
-impl Topology {
-    /// The number of nodes.
-    pub fn nodes(&self) -> usize {
-        self.nodes
-    }
-}
-
-fn graph(nodes: usize, links: impl Iterator<Item = (usize, usize, u32)>) -> Shape {
-    let mut neighbours = vec![Vec::new(); nodes];
-    for (a, b, width) in links.filter(|(a, b, _)| a != b) {
-        if !neighbours[a].iter().any(|&(other, _)| other == b) {
-            neighbours[a].push((b, width));
-            neighbours[b].push((a, width));
-        }
-    }
-    Shape::Graph(neighbours)
+fn graph(nodes: usize, links: impl Iterator<Item = (usize, usize, u32)>) -> Result<Shape, Error> {
+    let mut parts = Parts::default();
+    links.for_each(|(a, b, width)| parts.link_both_ways(a, b, width));
+    Wiring::new(nodes, parts.links, Vec::new()).map(Shape::Wired)
 }
 
 fn cycle(nodes: &[usize], width: u32) -> impl Iterator<Item = (usize, usize, u32)> {
@@ -50,9 +20,19 @@ fn cycle(nodes: &[usize], width: u32) -> impl Iterator<Item = (usize, usize, u32
 impl FromStr for Topology {
     type Err = String;
 
+    /// A name, or `KxNAME` for K copies on a switch.
     fn from_str(text: &str) -> Result<Self, String> {
         let name = text.trim().to_ascii_lowercase();
-        let unknown = || format!("unknown topology {text:?}; choose from {NAMES}");
+        if let Some((copies, one)) = name.split_once(['x', '*'])
+            && let Ok(copies) = copies.trim().parse()
+            && !one.trim_start().starts_with(char::is_numeric)
+        {
+            return one
+                .parse::<Self>()?
+                .joined(Join { copies, width: 1, switched: true })
+                .map_err(|error| error.to_string());
+        }
+        let unknown = || format!("unknown topology {text:?}; choose from {NAMES}, or copies such as 4xdgx1");
         let (family, sizes) = name.split_once(':').unwrap_or((&name, ""));
         let sizes = sizes.split('x').filter(|size| !size.is_empty()).map(|size| size.trim().parse::<usize>());
         let sizes = sizes.collect::<Result<Vec<_>, _>>().map_err(|_| unknown())?;
@@ -67,8 +47,8 @@ impl FromStr for Topology {
         Error::check_range("nodes", n, limits::RANKS).map_err(|error| error.to_string())?;
         let nodes = 0..n;
         let shape = match family {
-            "hub" => Shape::Hub,
-            "full" => Shape::Full,
+            "hub" => Ok(Shape::Hub),
+            "full" => Ok(Shape::Full),
             "ring" => graph(n, nodes.map(|node| (node, (node + 1) % n, 1))),
             "line" => graph(n, nodes.skip(1).map(|node| (node, node - 1, 1))),
             "star" => graph(n, nodes.map(|node| (node, 0, 1))),
@@ -89,12 +69,6 @@ impl FromStr for Topology {
                 graph(n, nodes.flat_map(|a| (0..a).map(move |b| (a, b, width(a, b)))))
             }
         };
-        Ok(Self { name, nodes: n, shape })
-    }
-}
-
-impl fmt::Display for Topology {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name)
+        Ok(Self { name, nodes: n, shape: shape.map_err(|error| error.to_string())? })
     }
 }
