@@ -4,6 +4,7 @@ mod bench;
 mod clusters;
 mod late;
 mod mpi;
+mod msccl;
 #[path = "../../../../tests/support/peers.rs"]
 mod peers;
 mod run;
@@ -11,6 +12,7 @@ mod schedules;
 mod simulate;
 #[path = "../../../../tests/support/skip.rs"]
 mod skip;
+mod synth;
 
 use std::process::Command;
 

@@ -3,10 +3,12 @@
 mod files;
 mod generators;
 mod late;
+mod msccl;
 mod networks;
 mod plans;
 #[path = "../../../../tests/support/random_schedule.rs"]
 mod random_schedule;
+mod topologies;
 mod verifier;
 
 use tutti_schedule::{Algorithm, Collective, Kind};

@@ -52,6 +52,7 @@ pub(crate) struct Search<'a> {
     /// The last has no symmetry.
     attempts: Vec<Attempt>,
     halves: Vec<Search<'a>>,
+    in_few_steps: Option<Box<Search<'a>>>,
 }
 
 impl Problem {
@@ -80,8 +81,8 @@ impl Problem {
 
 impl<'a> Search<'a> {
     pub fn new(problem: &'a Problem, chunks: usize, steps: usize, most_rounds: usize) -> Self {
-        let (screened, refuted, attempts, halves) = Default::default();
-        Self { problem, chunks, steps, most_rounds, screened, refuted, attempts, halves }
+        let (screened, refuted, attempts, halves, in_few_steps) = Default::default();
+        Self { problem, chunks, steps, most_rounds, screened, refuted, attempts, halves, in_few_steps }
     }
 
     /// Works on one question, for longer in each `turn`.
@@ -98,6 +99,9 @@ impl<'a> Search<'a> {
         let in_halves = self.try_halves(rounds, turn, control)?;
         if let Verdict::Found(_) = in_halves {
             return Ok(in_halves);
+        }
+        if let Some(schedule) = self.try_few_steps(rounds, turn, control)? {
+            return self.found(schedule);
         }
         Ok(match self.solve(rounds, turn, control)? {
             Verdict::OutOfReach => in_halves,
@@ -178,6 +182,19 @@ impl<'a> Search<'a> {
             }
         }
         self.found(Schedule::compose_allreduce(&found[0], &found[1])?)
+    }
+
+    /// With one round in each of many steps, a schedule of few long steps is the smaller question, and can be cut up.
+    fn try_few_steps(&mut self, rounds: usize, turn: u32, control: &Control) -> Result<Option<Schedule>> {
+        let Self { problem, chunks, steps, .. } = *self;
+        let few = problem.bounds().steps + 1;
+        if turn == 0 || problem.form == Form::Sums || rounds > steps || steps <= few {
+            return Ok(None);
+        }
+        let search = self.in_few_steps.get_or_insert_with(|| Search::new(problem, chunks, few, steps).into());
+        let Verdict::Found(solution) = search.decide(rounds, turn - 1, control)? else { return Ok(None) };
+        let moves = heuristic::cut_into_rounds(problem.forward(), solution.schedule.moves());
+        (moves.len() <= steps).then(|| Schedule::from_moves(problem.collective, chunks, moves)).transpose()
     }
 
     fn clauses(&self, symmetries: usize) -> usize {

@@ -3,19 +3,18 @@
 
 mod flood;
 mod route;
-
-use std::sync::Arc;
+mod sums;
 
 use fastrand::Rng;
-use rustc_hash::FxHashMap;
-use tutti_schedule::{Move, Schedule, limits};
+use tutti_schedule::{Kind, Move, limits};
 
-use crate::problem::{Cargo, Form, Network, mirror};
-use crate::web::{Sum, weave};
+use crate::problem::{Cargo, Form, Network};
 use crate::{Control, Error, Model, Problem, Ratio, Result, Solution};
 
 /// Finer chunks are tried while the schedule has fewer transfers than this.
 const REFINED_TRANSFERS: usize = 150_000;
+/// Sending the parts of sums one by one can save steps only in schedules that are smaller than this.
+const UNSUMMED_TRANSFERS: usize = 4000;
 
 /// The rounds that each step may take.
 #[derive(Clone, Copy)]
@@ -47,11 +46,34 @@ pub(crate) fn spread(
     }
 }
 
+/// Cuts each step of trees, which spread or sum, into steps of one round.
+pub(crate) fn cut_into_rounds(network: &Network, steps: Vec<Vec<Move>>) -> Vec<Vec<Move>> {
+    let cut = |moves: Vec<Move>| {
+        let (mut timetable, mut first_arrivals) =
+            (route::Timetable::new(network, Pace::Steady), rustc_hash::FxHashMap::default());
+        let mut rounds = Vec::new();
+        let mut timed: Vec<_> = moves
+            .into_iter()
+            .filter_map(|sent| Some((timetable.hop(sent.item, (sent.from, 0), sent.to)?.1 as usize, sent)))
+            .collect();
+        timed.sort_unstable();
+        for (end, sent) in timed {
+            rounds.resize_with(end, Vec::new);
+            let follows = *first_arrivals.entry((sent.item, sent.to)).or_insert(end) < end;
+            rounds[end - 1].push(Move { keeps: sent.keeps || follows, ..sent });
+        }
+        rounds
+    };
+    steps.into_iter().flat_map(cut).collect()
+}
+
+fn too_long() -> Error {
+    Error::Invalid(format!("the schedule takes more than the limit of {} steps", limits::STEPS))
+}
+
 fn spread_steadily(network: &Network, items: &[Cargo]) -> Result<Vec<Vec<Move>>> {
     let hops = items.iter().map(|cargo| cargo.receivers().count().max(network.reach(cargo))).sum::<usize>();
     Error::check_range("transfers", hops.max(1), limits::TRANSFERS)?;
-    let too_long =
-        || Error::Invalid(format!("the schedule takes more than the limit of {} steps", limits::STEPS));
     spread(network, items, Pace::Steady, &mut Rng::with_seed(0)).ok_or_else(too_long)
 }
 
@@ -61,27 +83,28 @@ impl Problem {
     pub fn heuristic(&self, chunks: Option<usize>, control: &Control) -> Result<Solution> {
         let unit = if self.is_allreduce() { self.collective.ranks() } else { 1 };
         let mut best = self.construct(chunks.unwrap_or(unit))?;
-        let (mut finer, mut transfers) = (best.chunks, best.schedule.transfer_count());
+
         let is_close = |best: &Solution| {
             best.rounds_per_chunk() <= self.bounds().rounds_per_chunk * Ratio::new(103, 100)
         };
         while chunks.is_none()
             && !is_close(&best)
-            && transfers < REFINED_TRANSFERS
-            && 2 * finer <= limits::CHUNKS
+            && best.schedule.transfer_count() < REFINED_TRANSFERS
+            && 2 * best.chunks <= limits::CHUNKS
             && !control.is_over()
         {
             control.report(format_args!(
                 "{} chunk(s) take {} rounds; trying {}",
                 best.chunks,
                 best.rounds,
-                2 * finer
+                2 * best.chunks
             ));
-            (finer, transfers) = (2 * finer, 2 * transfers);
-            let other = self.construct(finer)?;
-            if other.rounds_per_chunk() * Ratio::new(101, 100) < best.rounds_per_chunk() {
-                best = other;
+
+            let other = self.construct(2 * best.chunks)?;
+            if other.rounds_per_chunk() * Ratio::new(101, 100) >= best.rounds_per_chunk() {
+                break;
             }
+            best = other;
         }
         Ok(best)
     }
@@ -94,62 +117,18 @@ impl Problem {
             let moves = spread_steadily(self.network(), &Cargo::cut(&self.cargo, chunks))?;
             return self.solution(self.schedule(chunks, moves)?, self.model);
         }
-        let by_owners =
-            self.by_owners(chunks)?.map(|schedule| self.solution(schedule, self.model)).transpose()?;
-        let is_small = self.cargo.len() * self.collective.ranks() * chunks < REFINED_TRANSFERS;
-        if let Some(solution) = by_owners.clone().filter(|_| self.model == Model::Accumulator || !is_small) {
-            return Ok(solution);
-        }
-        let unsummed = self.solution(self.unsummed(chunks)?, Model::Scratch)?;
-        Ok(by_owners.filter(|solution| solution.steps <= unsummed.steps).unwrap_or(unsummed))
-    }
-
-    /// Each chunk is summed on its way to one of the ranks that need it, and spread from there.
-    fn by_owners(&self, chunks: usize) -> Result<Option<Schedule>> {
-        let (mut sums, mut results) = (Vec::new(), Vec::new());
-        for block in self.blocks() {
-            let (sources, sinks): (Arc<[u32]>, _) =
-                (block.iter().map(|part| part.from[0]).collect(), &block[0].to);
-            let mut owners: Vec<_> =
-                sinks.iter().map(|&owner| Cargo { id: 0, from: [owner].into(), to: sinks.clone() }).collect();
-            owners.retain(|owner| self.forward().reach(owner) < u16::MAX.into());
-            if owners.is_empty() || block.iter().any(|part| part.to != *sinks || part.from.len() > 1) {
-                return Ok(None);
-            }
-            owners.sort_by_cached_key(|owner| self.forward().reach(owner));
-            for (id, owner) in (block[0].id * chunks as u32..).zip(owners.iter().cycle().take(chunks)) {
-                sums.push(Cargo { id, from: owner.from.clone(), to: sources.clone() });
-                results.push(Cargo { id, ..owner.clone() });
+        let summing = match self.collective.kind() {
+            Kind::Scan => Some(self.chain(chunks)?),
+            _ => self.by_owners(chunks)?.map(|schedule| (schedule, self.model)),
+        };
+        let summing = summing.map(|(schedule, model)| self.solution(schedule, model)).transpose()?;
+        let is_small = self.cargo.len() * self.collective.ranks() * chunks < UNSUMMED_TRANSFERS;
+        match summing {
+            Some(summing) if summing.model == Model::Accumulator || !is_small => Ok(summing),
+            summing => {
+                let unsummed = self.solution(self.unsummed(chunks)?, Model::Scratch)?;
+                Ok(summing.filter(|summing| summing.steps <= unsummed.steps).unwrap_or(unsummed))
             }
         }
-        let mut steps = mirror(spread_steadily(self.backward(), &sums)?, &sums);
-        steps.extend(spread_steadily(self.forward(), &results)?);
-        self.schedule(chunks, steps).map(Some)
-    }
-
-    /// Every part travels on its own, and is summed where it ends.
-    fn unsummed(&self, chunks: usize) -> Result<Schedule> {
-        let parts = Cargo::cut(&self.cargo, chunks);
-        let apart: Vec<_> = (0..).zip(&parts).map(|(id, part)| Cargo { id, ..part.clone() }).collect();
-        let (mut sums, mut got) = (Vec::new(), FxHashMap::default());
-        for (step, moves) in spread_steadily(self.forward(), &apart)?.into_iter().enumerate() {
-            for Move { item: part, from, to, .. } in moves {
-                sums.push(Sum {
-                    item: parts[part as usize].id,
-                    rank: from,
-                    terms: vec![got.get(&(part, from)).copied()],
-                    sent: Some((step, to)),
-                });
-                got.insert((part, to), sums.len() - 1);
-            }
-        }
-        let mut results = std::collections::BTreeMap::<_, Vec<_>>::new();
-        for (index, part) in (0..).zip(&parts) {
-            part.to.iter().for_each(|&rank| {
-                results.entry((part.id, rank)).or_default().push(got.get(&(index, rank)).copied())
-            });
-        }
-        sums.extend(results.into_iter().map(|((item, rank), terms)| Sum { item, rank, terms, sent: None }));
-        Ok(weave(self.collective, chunks, &sums))
     }
 }

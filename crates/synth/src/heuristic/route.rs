@@ -8,16 +8,22 @@ use tutti_schedule::Move;
 use super::Pace;
 use crate::problem::{Cargo, Network};
 
-struct Timetable<'a> {
+pub(super) struct Timetable<'a> {
     network: &'a Network,
     pace: Pace<'a>,
     /// By resource and step: its load and, once it is full, a later step to look at instead.
     bookings: FxHashMap<(u32, u32), (u32, Option<u32>)>,
+    /// By a link's first and last switch, a step before which they never both have room.
+    first_common: FxHashMap<(u32, u32), u32>,
     totals: Vec<u32>,
     steps: Vec<Vec<Move>>,
 }
 
-impl Timetable<'_> {
+impl<'a> Timetable<'a> {
+    pub fn new(network: &'a Network, pace: Pace<'a>) -> Self {
+        let (bookings, first_common, steps) = Default::default();
+        Self { network, pace, bookings, first_common, totals: vec![0; network.wiring.links().len()], steps }
+    }
     fn first_free(&mut self, resource: u32, from: u32) -> u32 {
         let mut free = from;
         while let Some(&(_, Some(later))) = self.bookings.get(&(resource, free)) {
@@ -32,9 +38,22 @@ impl Timetable<'_> {
 
     /// The first step from `ready` on in which a link and its switches all have room.
     fn departure(&mut self, link: usize, mut ready: u32) -> u32 {
+        let wiring = &self.network.wiring;
+        if let [first, .., last] = *wiring.switches_of(link) {
+            let known = self.first_common.get(&(first, last)).copied().unwrap_or(0);
+            let common = self.all_free(
+                [first, last].map(|switch| wiring.links().len() + switch as usize).into_iter(),
+                known,
+            );
+            self.first_common.insert((first, last), common);
+            ready = ready.max(common);
+        }
+        self.all_free(wiring.resources_of(link), ready)
+    }
+
+    fn all_free(&mut self, resources: impl Iterator<Item = usize> + Clone, mut ready: u32) -> u32 {
         loop {
-            let resources = self.network.wiring.resources_of(link);
-            match resources.fold(ready, |step, resource| self.first_free(resource as u32, step)) {
+            match resources.clone().fold(ready, |step, resource| self.first_free(resource as u32, step)) {
                 step if step == ready => return step,
                 step => ready = step,
             }
@@ -42,7 +61,7 @@ impl Timetable<'_> {
     }
 
     /// Takes an item one hop closer to `goal`, and returns where it then is and from which step on.
-    fn hop(&mut self, item: u32, (from, ready): (u32, u32), goal: u32) -> Option<(u32, u32)> {
+    pub fn hop(&mut self, item: u32, (from, ready): (u32, u32), goal: u32) -> Option<(u32, u32)> {
         let Network { wiring, distances } = self.network;
         let distance = |rank: u32| distances[rank as usize][goal as usize];
         let links = wiring
@@ -67,9 +86,7 @@ impl Timetable<'_> {
 }
 
 pub(super) fn route(network: &Network, items: &[Cargo], pace: Pace, rng: &mut Rng) -> Option<Vec<Vec<Move>>> {
-    let (ranks, totals) = (network.ranks() as u32, vec![0; network.wiring.links().len()]);
-    let mut timetable =
-        Timetable { network, pace, bookings: FxHashMap::default(), totals, steps: Vec::new() };
+    let (ranks, mut timetable) = (network.ranks() as u32, Timetable::new(network, pace));
     let mut order: Vec<_> = items.iter().collect();
     rng.shuffle(&mut order);
     // Items that go equally far round the ranks never meet at a switch.
