@@ -376,12 +376,15 @@ impl Verified {
                         && (gpu.input_chunks > 0 || collective.input_blocks(gpu.id) == 0)
             })
         };
-        let likely: Vec<_> =
+        let mut likely: Vec<_> =
             candidates.iter().copied().filter(|candidate| candidates.len() > 1 && fits(candidate)).collect();
+        // A scan also computes a reduce.
+        likely
+            .sort_by_key(|collective| (0..ranks).filter(|&rank| collective.output_blocks(rank) == 0).count());
         likely.iter().find_map(|&collective| attempt(collective).ok()).map(Ok).unwrap_or_else(|| {
             attempt(likely.first().copied().unwrap_or(candidates[0])).map_err(|error| match error {
                 error if named == Kind::Custom && expected.is_none() => Error::Faulty(format!(
-                    "it computes no built-in collective; taken for {}: {error}",
+                    "it computes no built-in collective, and no custom one was named; taken for {}: {error}",
                     likely.first().unwrap_or(&candidates[0])
                 )),
                 error => error,

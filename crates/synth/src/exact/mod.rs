@@ -21,6 +21,8 @@ use symmetry::Group;
 
 /// About the most clauses in a formula, which then takes about a gigabyte.
 const MAX_CLAUSES: usize = 12_000_000;
+/// A larger formula is not kept between turns, because many may be waiting.
+const KEPT_CLAUSES: usize = 600_000;
 /// The conflicts of a formula's first turn. They double with each.
 const FIRST_TURN: i32 = 500;
 /// About how many moves all greedy tries for one question may make.
@@ -76,6 +78,12 @@ impl Problem {
             }
         }
         Ok(Verdict::Undecided)
+    }
+
+    /// The same by the formulas alone, so that tests can hold them against brute force.
+    #[doc(hidden)]
+    pub fn instance_by_solver(&self, chunks: usize, steps: usize, rounds: usize) -> Result<Verdict> {
+        Search::new(self, chunks, steps, rounds + 1).solve(rounds, 12, &Control::default())
     }
 }
 
@@ -295,6 +303,9 @@ impl<'a> Search<'a> {
                 }
                 (Some(false), _) => *least_rounds = rounds + 1,
                 (None, _) => (places, verdict) = (places.saturating_sub(1), Verdict::Undecided),
+            }
+            if self.clauses(self.attempts[index].group.len()) > KEPT_CLAUSES {
+                (self.attempts[index].formula, self.attempts[index].told) = (None, 0);
             }
         }
         Ok(verdict)

@@ -11,8 +11,8 @@ use tutti_schedule::{Kind, Move, limits};
 use crate::problem::{Cargo, Form, Network};
 use crate::{Control, Error, Model, Problem, Ratio, Result, Solution};
 
-/// Finer chunks are tried while the schedule has fewer transfers than this.
-const REFINED_TRANSFERS: usize = 150_000;
+/// Finer chunks are tried up to so many transfers.
+const REFINED_TRANSFERS: usize = 300_000;
 /// Sending the parts of sums one by one can save steps only in schedules that are smaller than this.
 const UNSUMMED_TRANSFERS: usize = 4000;
 
@@ -87,24 +87,20 @@ impl Problem {
         let is_close = |best: &Solution| {
             best.rounds_per_chunk() <= self.bounds().rounds_per_chunk * Ratio::new(103, 100)
         };
-        while chunks.is_none()
-            && !is_close(&best)
-            && best.schedule.transfer_count() < REFINED_TRANSFERS
-            && 2 * best.chunks <= limits::CHUNKS
-            && !control.is_over()
-        {
-            control.report(format_args!(
-                "{} chunk(s) take {} rounds; trying {}",
-                best.chunks,
-                best.rounds,
-                2 * best.chunks
-            ));
-
-            let other = self.construct(2 * best.chunks)?;
-            if other.rounds_per_chunk() * Ratio::new(101, 100) >= best.rounds_per_chunk() {
+        let mut finer = 2;
+        // Rounding can hide the gain of one or two doublings.
+        while chunks.is_none() && finer <= 8 && !is_close(&best) && !control.is_over() {
+            let (chunks, transfers) = (finer * best.chunks, finer * best.schedule.transfer_count());
+            if chunks > limits::CHUNKS || transfers > REFINED_TRANSFERS {
                 break;
             }
-            best = other;
+            control.report(format_args!(
+                "{} chunk(s) take {} rounds; trying {chunks}",
+                best.chunks, best.rounds
+            ));
+            let other = self.construct(chunks)?;
+            let pays = other.rounds_per_chunk() * Ratio::new(101, 100) < best.rounds_per_chunk();
+            (best, finer) = if pays { (other, 2) } else { (best, 2 * finer) };
         }
         Ok(best)
     }
@@ -122,6 +118,7 @@ impl Problem {
             _ => self.by_owners(chunks)?.map(|schedule| (schedule, self.model)),
         };
         let summing = summing.map(|(schedule, model)| self.solution(schedule, model)).transpose()?;
+        let summing = summing.into_iter().chain(self.doubling(chunks)).min_by_key(|solution| solution.steps);
         let is_small = self.cargo.len() * self.collective.ranks() * chunks < UNSUMMED_TRANSFERS;
         match summing {
             Some(summing) if summing.model == Model::Accumulator || !is_small => Ok(summing),

@@ -3,15 +3,24 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tutti_schedule::{Move, Schedule};
+use tutti_schedule::{Algorithm, Move, Schedule};
 
 use super::route::Timetable;
 use super::{Pace, spread_steadily, too_long};
 use crate::problem::{Cargo, mirror};
 use crate::web::{Sum, weave};
-use crate::{Model, Problem, Result};
+use crate::{Model, Problem, Result, Solution};
 
 impl Problem {
+    /// An allreduce of one chunk by recursive doubling, where the topology has the links for it.
+    pub(super) fn doubling(&self, chunks: usize) -> Option<Solution> {
+        let schedule = Algorithm::RecursiveDoubling
+            .generate(self.collective)
+            .ok()
+            .filter(|_| chunks == 1 && self.is_allreduce())?;
+        self.solution(schedule, self.model).ok().filter(|solution| solution.rounds == solution.steps)
+    }
+
     /// A scan in which each rank sends its result on to the next. That needs scratch on any rank in between.
     pub(super) fn chain(&self, chunks: usize) -> Result<(Schedule, Model)> {
         let (mut timetable, mut sums, mut moves) =

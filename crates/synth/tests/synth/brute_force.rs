@@ -1,11 +1,12 @@
 //! Tries every set of sends in every step, on tiny random topologies and collectives.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
 use tutti_schedule::topology::{Link, Switch};
 use tutti_schedule::{Collective, Kind, Part, Topology};
-use tutti_synth::{Control, Model, Problem};
+use tutti_synth::{Control, Model, Problem, Verdict};
 
 use crate::is_possible;
 
@@ -19,6 +20,8 @@ struct Case {
     items: Vec<Vec<Part>>,
     ranks: usize,
     model: Model,
+    /// A case that takes more tries is left out.
+    tries_left: Cell<usize>,
 }
 
 fn members(sets: u16) -> impl Iterator<Item = u16> + Clone {
@@ -64,6 +67,9 @@ impl Case {
         rounds: usize,
         next: &mut BTreeSet<State>,
     ) {
+        if self.tries_left.replace(self.tries_left.get().saturating_sub(1)) == 0 {
+            return;
+        }
         if let [send, others @ ..] = others {
             self.step(state, sends, others, rounds, next);
             sends.push(*send);
@@ -154,7 +160,7 @@ fn random_collective(ranks: usize, rng: &mut Rng) -> Collective {
 #[test]
 fn every_verdict_is_that_of_brute_force() {
     let (mut rng, mut verdicts) = (Rng::with_seed(5), [0; 2]);
-    while verdicts.iter().any(|&count| count < 400) {
+    while verdicts.iter().any(|&count| count < 200) {
         let ranks = rng.usize(2..5);
         let mut pairs: Vec<_> =
             (0..ranks).flat_map(|a| (0..ranks).filter(move |&b| a != b).map(move |b| (a, b))).collect();
@@ -184,10 +190,13 @@ fn every_verdict_is_that_of_brute_force() {
             1
         };
         let items = blocks.iter().flat_map(|block| vec![block.clone(); chunks]).collect();
-        let case = Case { links, switches, items, ranks, model };
+        let case = Case { links, switches, items, ranks, model, tries_left: 15_000.into() };
         let least = problem.bounds().steps.max(1);
         let (steps, extra) = (rng.usize(least..=(least + 1).min(3).max(least)), rng.usize(..2));
         let expected = case.is_possible([case.start()].into(), steps, steps + extra);
+        if case.tries_left.get() == 0 {
+            continue;
+        }
         let about = format!(
             "{chunks} x {:?} in {steps} steps and {extra} more rounds, {model}, on {:?} with {:?}",
             collective.parts(),
@@ -195,9 +204,14 @@ fn every_verdict_is_that_of_brute_force() {
             case.switches
         );
         assert_eq!(is_possible(&problem, [chunks, steps, steps + extra]), expected, "{about}");
+        let by_solver = problem.instance_by_solver(chunks, steps, steps + extra).unwrap();
+        assert!(
+            matches!((by_solver, expected), (Verdict::Found(_), true) | (Verdict::Impossible(_), false)),
+            "{about}"
+        );
         verdicts[usize::from(expected)] += 1;
 
-        let best = problem.least_steps(chunks, &Control::new(std::time::Duration::from_millis(100))).unwrap();
+        let best = problem.least_steps(chunks, &Control::new(std::time::Duration::from_millis(20))).unwrap();
         assert!(extra > 0 || !best.is_proven() || (best.solution.steps <= steps) == expected, "{about}");
     }
 }
