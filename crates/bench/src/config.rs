@@ -124,7 +124,8 @@ impl Config {
                     return refuse(format!("{algorithm} takes one late rank; two-hop takes several"));
                 }
                 Some(Algo::Schedule(schedule))
-                    if (schedule.collective.kind(), schedule.collective.ranks()) != (kind, ranks) =>
+                    if schedule.collective.ranks() != ranks
+                        || ![schedule.collective.kind(), Kind::Custom].contains(&kind) =>
                 {
                     return refuse(format!(
                         "the schedule is for {}, not {kind} on {ranks}",

@@ -113,7 +113,7 @@ impl Problem {
     ) -> Result<Option<Verdict>> {
         let least = steps.max(self.bounds().rounds(chunks));
         // With no point to beat yet, any schedule fits if each step may carry all that there is.
-        let any = steps * self.cargo.len().max(1) * chunks;
+        let any = steps * self.most_rounds_in_a_step(chunks);
         let most = |front: &Front| {
             front.best(steps).map_or(any, |best| (best * chunks).ceil().to_integer().saturating_sub(1))
         };

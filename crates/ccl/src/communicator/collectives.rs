@@ -30,7 +30,7 @@ impl Communicator {
         self.out_of_place(call, input, self.only_at(root, output))
     }
 
-    /// Runs the custom collective of the schedule that was last given to [`use_schedule`](Self::use_schedule),
+    /// Runs the collective of the schedule that was last given to [`use_schedule`](Self::use_schedule),
     /// with `count` elements in each block. `op` combines the parts of a block, where it has several.
     pub fn custom_into<T: Element>(&self, input: &[T], output: &mut [T], count: usize, op: Op) -> Result<()> {
         self.out_of_place(Call { op, ..call::<T>(Kind::Custom, count) }, input, output)

@@ -211,7 +211,10 @@ impl Communicator {
                 self.size()
             )));
         }
-        self.choose(collective.kind(), Some(Source::Custom(schedule)))
+        // A custom collective that happens to be a built-in one has that kind.
+        [collective.kind(), Kind::Custom]
+            .into_iter()
+            .try_for_each(|kind| self.choose(kind, Some(Source::Custom(schedule.clone()))))
     }
 
     /// How the last collective call was run.

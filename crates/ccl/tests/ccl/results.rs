@@ -93,3 +93,27 @@ pub fn counts_past_two_to_the_31(comm: Communicator) {
     }
     assert_eq!(data[LEN - 1], 1);
 }
+
+#[test]
+fn a_custom_collective_runs_also_where_it_is_a_built_in_one() {
+    use tutti_ccl::schedule::{Collective, Multiroot};
+    for roots in [&[2][..], &[2, 0]] {
+        let collective = Collective::multiroot(Multiroot::Broadcast, 3, roots).unwrap();
+        let schedule = crate::random_schedule::random_schedule(collective, &mut fastrand::Rng::with_seed(1))
+            .verify()
+            .unwrap();
+        crate::threads(3, |comm| {
+            comm.use_schedule(schedule.clone()).unwrap();
+            let (input, mut output) =
+                (vec![comm.rank(); 50 * collective.input_blocks(comm.rank())], vec![9u64; 50 * roots.len()]);
+            comm.custom_into(
+                &input.iter().map(|&rank| rank as u64).collect::<Vec<_>>(),
+                &mut output,
+                50,
+                Op::Sum,
+            )
+            .unwrap();
+            assert!(output.chunks(50).zip(roots).all(|(block, &root)| block == [root as u64; 50]));
+        });
+    }
+}

@@ -135,6 +135,14 @@ impl Arguments {
         let problem =
             Problem::new(&topology, collective(&self.collective, topology.nodes(), &self.root)?, model)?;
         self.output.iter().try_for_each(|path| files::check_folder_of(path))?;
+        if let Some(path) = self.output.as_ref().filter(|path| {
+            self.pareto && [".json", ".xml"].iter().any(|ending| files::has_ending(path, ending))
+        }) {
+            return Err(files::about(
+                path,
+                "a front has several schedules; name a folder, or an .svg file for its picture",
+            ));
+        }
         let (mut answer, chunks) = (Answer::new(&problem, &topology, model), self.chunks.unwrap_or(1));
 
         let (mut status, mut solution) = (None, None);

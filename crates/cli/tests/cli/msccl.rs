@@ -49,6 +49,7 @@ fn msccls_questions_get_their_answers() {
             0,
             "MultirootGather.n8.roots.0.5-ReverseBinarizedDGX1",
         ),
+        ("solve instance Ring Allgather -n 6 -s 4 -r 5", 0, "Allgather.n6-Ring.n6-steps4.rounds5.msccl.json"),
         ("solve instance Line Alltoall -n 4 -s 3", 1, "unsatisfiable"),
         ("solve instance Ring Gather -n 4 -s 3 --root 9", 2, "root 9 is out of range"),
         ("solve instance Ring Gather -s 3", 2, "Ring needs -n"),

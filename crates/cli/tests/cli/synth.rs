@@ -55,8 +55,11 @@ fn every_collective_is_synthesized_and_runs_on_one_host_and_across_hosts() {
     let rooted = ["reduce", "broadcast", "gather", "scatter"].map(|name| (format!("{name} --root 3"), name));
     let multiroot =
         ["broadcast", "scatter", "gather"].map(|name| (format!("multiroot_{name} --roots 4,0"), "custom"));
-    for (collective, kind) in
-        plain.into_iter().chain(rooted).chain(multiroot).chain([(path("mine.json"), "custom")])
+    for (collective, kind) in plain
+        .into_iter()
+        .chain(rooted)
+        .chain(multiroot)
+        .chain([(path("mine.json"), "custom"), ("multiroot_gather --roots 2".into(), "custom")])
     {
         tutti(&format!(
             "synth {collective} --topology {} --chunks 2 --time-limit 1 -o {}",
@@ -146,6 +149,8 @@ fn bad_requests_name_their_cause() {
         ("allgather --topology mesh:4", "unknown topology"),
         ("allgather --topology ring:5000", "at most 4096 ranks"),
         ("alltoall --topology ring:1000", "the number of transfers"),
+        ("allreduce --topology ring:3000 --chunks 3000", "the number of transfers"),
+        ("allgather --topology ring:4 --pareto -o front.json", "name a folder"),
         ("sum --topology ring:4", "unknown collective"),
         ("allgather --topology ring:4 -o /no/such/s.json", "no such folder"),
     ] {

@@ -45,6 +45,8 @@ fn check_numbering(program: &mut Program) -> Result<(), Error> {
                 .filter(|&(peer, _)| peer >= 0);
             let problem = if block.id != id || !block.ops.iter().map(|op| op.index).eq(0..block.ops.len()) {
                 "thread blocks and their steps must be numbered from 0, without gaps"
+            } else if block.channel >= program.channels {
+                "its channel is past nchannels"
             } else if !peers.all(|(peer, sends)| {
                 peer as usize != gpu.id
                     && (peer as usize) < program.ranks
@@ -211,13 +213,12 @@ impl Run<'_> {
     fn access(&mut self, id: usize, slot: Slot, written: Option<usize>) -> Result<usize, Error> {
         let (events, event) = (self.events, &self.events[id]);
         let gpu = &self.program.gpus[event.rank];
-        if slot.index()
-            >= if matches!(slot, Slot::Scratch(_)) {
-                gpu.scratch_chunks
-            } else {
-                self.program.chunks_per_loop
-            }
-        {
+        let size = match slot {
+            Slot::Input(_) => self.collective.input_blocks(event.rank) * self.chunks as usize,
+            Slot::Output(_) => self.collective.output_blocks(event.rank) * self.chunks as usize,
+            Slot::Scratch(_) => gpu.scratch_chunks,
+        };
+        if slot.index() >= size {
             return Err(event.fault(format_args!("{slot} is outside its buffer")));
         }
         let cell = self.cell(event.rank, slot);

@@ -248,6 +248,7 @@ impl Writer<'_> {
 impl Verified {
     /// Writes MSCCL XML, or says which of the runtime's limits the schedule is past.
     pub fn to_msccl_xml(&self, options: XmlOptions) -> Result<String, Error> {
+        Error::check_range("instances", options.instances, CHANNELS)?;
         let (schedule, XmlOptions { runtime, in_place, .. }) =
             (&self.split(options.instances)?.verify()?, options);
         let (collective, kind, ranks) = (self.collective, self.collective.kind(), self.collective.ranks());

@@ -101,7 +101,7 @@ pub(super) fn read(name: &str, text: &str) -> Result<Topology, Error> {
         let outcome = match parse_name("statement", first) {
             Ok(keyword)
                 if file.ranks.is_some()
-                    || rest.first().is_some_and(|word| word.starts_with(|c: char| c.is_ascii_digit())) =>
+                    || !rest.is_empty() && !rest.concat().contains(char::is_alphabetic) =>
             {
                 file.statement(keyword, rest)
             }

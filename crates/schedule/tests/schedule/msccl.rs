@@ -227,6 +227,20 @@ fn a_faulty_program_is_rejected_with_its_place_and_cause() {
 }
 
 #[test]
+fn a_program_must_stay_within_its_buffers_and_channels() {
+    let scatter =
+        Algorithm::Ring.generate(Collective::new(Kind::ReduceScatter, 3).unwrap()).unwrap().verify().unwrap();
+    let xml = scatter.to_msccl_xml(XmlOptions::default()).unwrap();
+    let stray = r#"<tb id="2" send="-1" recv="-1" chan="0"><step s="0" type="cpy" srcbuf="i" srcoff="0" dstbuf="o" dstoff="2" cnt="1" depid="-1" deps="-1" hasdep="0"/></tb></gpu>"#;
+    for (text, cause) in [
+        (xml.replacen("</gpu>", stray, 1), "output[2] is outside"),
+        (xml.replace("chan=\"0", "chan=\"7"), "past nchannels"),
+    ] {
+        assert!(Schedule::from_text(&text).unwrap_err().to_string().contains(cause), "{cause}");
+    }
+}
+
+#[test]
 fn json_reads_back_or_is_refused_for_its_second_sum() {
     let mut outcomes = [0; 2];
     for schedule in samples(&mut Rng::with_seed(2)) {

@@ -37,7 +37,7 @@ fn a_typed_file_gives_the_named_topology_however_it_is_saved() {
         ring.into(),
         ring.to_uppercase(),
         ring.replace(' ', ";").replace('\n', "\r\n\r\n"),
-        format!("Link map of our rack\rversion: 1\r{ring}"),
+        format!("Switch 2 boards\rversion: 1\r{ring}"),
     ] {
         assert_eq!(read(&text), Ok(named("ring:4")), "{text}");
     }

@@ -126,6 +126,7 @@ impl Formula {
             let so_far = std::mem::take(&mut self.all_extra_rounds);
             self.all_extra_rounds = self.add(&so_far, &more, extra + 1);
             self.extra_rounds.push(more);
+            (!control.is_over()).then_some(())?;
         }
         let mut seen = FxHashSet::default();
         for ((resource, step), mut literals) in std::mem::take(&mut self.loads) {

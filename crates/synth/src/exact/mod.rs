@@ -68,6 +68,7 @@ impl Problem {
                 "each step takes a round at least, so {steps} steps cannot have {rounds} rounds"
             )));
         }
+        let rounds = rounds.min(steps.saturating_mul(self.most_rounds_in_a_step(chunks)));
         let mut search = Search::new(self, chunks, steps, rounds);
         for turn in 0.. {
             match search.decide(rounds, turn, control)? {
@@ -78,6 +79,13 @@ impl Problem {
             }
         }
         Ok(Verdict::Undecided)
+    }
+
+    /// So many rounds carry all that any step could send.
+    pub(crate) fn most_rounds_in_a_step(&self, chunks: usize) -> usize {
+        let links_together =
+            self.forward().wiring.switches().iter().map(|switch| switch.from.len() * switch.to.len()).max();
+        self.cargo.len().max(1) * chunks * links_together.unwrap_or(1)
     }
 
     /// The same by the formulas alone, so that tests can hold them against brute force.
@@ -214,7 +222,7 @@ impl<'a> Search<'a> {
         let product = |factors: &[usize]| factors.iter().copied().fold(1, usize::saturating_mul);
         let choices = product(&[problem.cargo.len(), chunks, steps, wiring.links().len() + wiring.nodes()]);
         let each = match (problem.form, problem.model) {
-            (Form::Sums, Model::Accumulator) => return product(&[choices, 8]),
+            (Form::Sums, Model::Accumulator) => 8 * symmetries,
             (Form::Sums, Model::Scratch) => product(&[
                 4 * steps,
                 wiring.links().len().div_ceil(wiring.nodes()),

@@ -13,6 +13,8 @@ use crate::{Control, Error, Model, Problem, Ratio, Result, Solution};
 
 /// Finer chunks are tried up to so many transfers.
 const REFINED_TRANSFERS: usize = 300_000;
+/// An allreduce has a chunk for each rank, or fewer where that would be more than this.
+const ALLREDUCE_CHUNKS_ON_ALL_RANKS: usize = 1 << 21;
 /// Sending the parts of sums one by one can save steps only in schedules that are smaller than this.
 const UNSUMMED_TRANSFERS: usize = 4000;
 
@@ -81,7 +83,8 @@ impl Problem {
     /// A schedule that comes close to the bandwidth bound, in seconds even for thousands of ranks. Unless
     /// the chunks are given, they are made finer while that pays and there is time.
     pub fn heuristic(&self, chunks: Option<usize>, control: &Control) -> Result<Solution> {
-        let unit = if self.is_allreduce() { self.collective.ranks() } else { 1 };
+        let ranks = self.collective.ranks();
+        let unit = if self.is_allreduce() { ranks.min(ALLREDUCE_CHUNKS_ON_ALL_RANKS / ranks) } else { 1 };
         let mut best = self.construct(chunks.unwrap_or(unit))?;
 
         let is_close = |best: &Solution| {
@@ -113,12 +116,28 @@ impl Problem {
             let moves = spread_steadily(self.network(), &Cargo::cut(&self.cargo, chunks))?;
             return self.solution(self.schedule(chunks, moves)?, self.model);
         }
+        // Each rank sends its part, adds to its own, and gets the sum.
+        let transfers = 3 * self.cargo.len() * chunks;
+        Error::check_range("transfers", transfers, limits::TRANSFERS)?;
         let summing = match self.collective.kind() {
             Kind::Scan => Some(self.chain(chunks)?),
-            _ => self.by_owners(chunks)?.map(|schedule| (schedule, self.model)),
+            _ => self
+                .by_owners(chunks, chunks)?
+                .map(|moves| self.schedule(chunks, moves))
+                .transpose()?
+                .map(|schedule| (schedule, self.model)),
         };
         let summing = summing.map(|(schedule, model)| self.solution(schedule, model)).transpose()?;
-        let summing = summing.into_iter().chain(self.doubling(chunks)).min_by_key(|solution| solution.steps);
+        let through_centre = if self.is_allreduce() && transfers <= REFINED_TRANSFERS {
+            self.through_centre(chunks)?
+        } else {
+            None
+        };
+        let summing = summing
+            .into_iter()
+            .chain(self.doubling(chunks))
+            .chain(through_centre)
+            .min_by_key(|solution| solution.steps);
         let is_small = self.cargo.len() * self.collective.ranks() * chunks < UNSUMMED_TRANSFERS;
         match summing {
             Some(summing) if summing.model == Model::Accumulator || !is_small => Ok(summing),

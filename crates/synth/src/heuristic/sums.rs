@@ -54,8 +54,8 @@ impl Problem {
         }
     }
 
-    /// Each chunk is summed on its way to one of the ranks that need it, and spread from there.
-    pub(super) fn by_owners(&self, chunks: usize) -> Result<Option<Schedule>> {
+    /// Each chunk is summed on its way to one of the ranks that need it, and spread from there. Up to `most_owners` share that.
+    pub(super) fn by_owners(&self, chunks: usize, most_owners: usize) -> Result<Option<Vec<Vec<Move>>>> {
         let (mut sums, mut results) = (Vec::new(), Vec::new());
         for block in self.blocks() {
             let (sources, sinks): (Arc<[u32]>, _) =
@@ -67,14 +67,40 @@ impl Problem {
                 return Ok(None);
             }
             owners.sort_by_cached_key(|owner| self.forward().reach(owner));
-            for (id, owner) in (block[0].id * chunks as u32..).zip(owners.iter().cycle().take(chunks)) {
+            for (id, owner) in (block[0].id * chunks as u32..).zip(
+                owners
+                    .iter()
+                    .step_by((owners.len() / most_owners).max(1))
+                    .take(most_owners)
+                    .cycle()
+                    .take(chunks),
+            ) {
                 sums.push(Cargo { id, from: owner.from.clone(), to: sources.clone() });
                 results.push(Cargo { id, ..owner.clone() });
             }
         }
         let mut steps = mirror(spread_steadily(self.backward(), &sums)?, &sums);
         steps.extend(spread_steadily(self.forward(), &results)?);
-        self.schedule(chunks, steps).map(Some)
+        Ok(Some(steps))
+    }
+
+    /// An allreduce in which the most central rank owns all chunks, and each leaves as soon as it can. On
+    /// a tree, sums then flow in while results flow out.
+    pub(super) fn through_centre(&self, chunks: usize) -> Result<Option<Solution>> {
+        let Some(in_turn) = self.by_owners(chunks, 1)? else { return Ok(None) };
+        let (mut timetable, mut ready, mut steps) =
+            (Timetable::new(self.forward(), Pace::Steady), FxHashMap::default(), Vec::new());
+        let mut moves = in_turn.concat();
+        moves.sort_by_key(|sent| sent.item);
+        for sent @ Move { item, from, to, .. } in moves {
+            let (_, end) = timetable
+                .hop(item, (from, ready.get(&(item, from)).copied().unwrap_or(0)), to)
+                .ok_or_else(too_long)?;
+            ready.entry((item, to)).and_modify(|ready| *ready = end.max(*ready)).or_insert(end);
+            steps.resize_with(steps.len().max(end as usize), Vec::new);
+            steps[end as usize - 1].push(sent);
+        }
+        self.solution(self.schedule(chunks, steps)?, self.model).map(Some)
     }
 
     /// Every part travels on its own, and is summed where it ends.

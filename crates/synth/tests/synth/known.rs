@@ -31,6 +31,8 @@ fn instances_have_their_known_verdicts() {
         ("line:16", "broadcast", [4, 17, 17], false),
         ("ring:8", "alltoall", [1, 7, 7], false),
         ("ring:16", "allgather", [2, 15, 15], true),
+        ("ring:5", "allreduce", [1, 3, 1 << 20], true),
+        ("ring:5", "allreduce", [1, 2, 1 << 20], false),
     ] {
         assert_eq!(
             is_possible(&problem(topology, kind, Model::Accumulator), instance),
@@ -75,7 +77,8 @@ fn fronts_are_the_published_ones() {
 fn heuristics_come_within_a_tenth_of_the_bandwidth_bound() {
     let uneven =
         "amd8".parse::<Topology>().unwrap().joined(Join { copies: 5, width: 12, switched: true }).unwrap();
-    let topologies = ["torus:16x16", "8xdgx1", "hub:50", "3xhub:12"].map(|name| name.parse().unwrap());
+    let topologies =
+        ["torus:16x16", "8xdgx1", "hub:50", "3xhub:12", "star:40"].map(|name| name.parse().unwrap());
     for topology in topologies.into_iter().chain([uneven]) {
         for kind in [Kind::Allgather, Kind::ReduceScatter, Kind::Allreduce, Kind::Gather] {
             let problem =

@@ -163,11 +163,19 @@ impl Output {
         Ok(writeln!(stdout(), "Wrote to {}", path.display())?)
     }
 
-    /// `stem` is the collective's and the topology's name.
-    fn save_algorithm(&self, stem: &str, schedule: Verified, topology: &Topology) -> Result {
+    /// `stem` is the collective's and the topology's name. The name goes on with the steps and rounds that were `asked` for, if any.
+    fn save_algorithm(
+        &self,
+        stem: &str,
+        asked: Option<(usize, usize)>,
+        schedule: Verified,
+        topology: &Topology,
+    ) -> Result {
         let rounds = topology.wiring()?.rounds(&schedule)?;
-        let (steps, rounds, chunks) =
-            (rounds.len(), rounds.iter().map(|&rounds| rounds.max(1)).sum::<usize>(), schedule.chunks);
+        let ((steps, rounds), chunks) = (
+            asked.unwrap_or((rounds.len(), rounds.iter().map(|&rounds| rounds.max(1)).sum())),
+            schedule.chunks,
+        );
         let extras = [
             (rounds > steps).then(|| format!(",rounds={rounds}")),
             (chunks > 1).then(|| format!(",chunks={chunks}")),
@@ -213,6 +221,11 @@ impl Solve {
             ));
         }
         let (control, (topology, problem, stem)) = (search.limit.start()?, search.subject.build()?);
+        let asked = if let Self::Instance { steps, rounds, .. } = self {
+            Some((steps, rounds.unwrap_or(steps)))
+        } else {
+            None
+        };
         let solutions = match self {
             Self::Instance { steps, rounds, .. } => {
                 match problem.instance(search.chunks, steps, rounds.unwrap_or(steps), &control)? {
@@ -250,7 +263,7 @@ impl Solve {
         };
         solutions.into_iter().try_for_each(|Solution { schedule, chunks, steps, rounds, .. }| {
             writeln!(stdout(), "synthesized: steps={steps},rounds={rounds},chunks={chunks}")?;
-            search.output.save_algorithm(&stem, schedule, &topology)
+            search.output.save_algorithm(&stem, asked, schedule, &topology)
         })
     }
 }
@@ -278,6 +291,7 @@ impl Command {
                 let allreduce = Schedule::compose_allreduce(&first, &second)?.verify()?;
                 output.save_algorithm(
                     &format!("{}-{topology}", allreduce.collective.msccl_name()),
+                    None,
                     allreduce,
                     &topology,
                 )
