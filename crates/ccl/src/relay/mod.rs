@@ -142,7 +142,7 @@ impl Batch {
         })
     }
 
-    /// The step and lane of the earliest message that is still to go or come, and its peer.
+    /// The step and lane of the earliest message that is still to go or come, and its peer. Those that wait for their pace do not count.
     fn earliest(&self, links: &[Link]) -> Option<((usize, usize), usize)> {
         let heads = links.iter().zip(&self.traffic).flat_map(|(link, traffic)| {
             [
@@ -157,16 +157,17 @@ impl Batch {
     /// The peer that the batch waits for first, if it is not finished.
     fn awaited(&self, group: &Group, links: &[Link]) -> Option<usize> {
         let (RollCall { to_send, to_receive, .. }, n) = (&self.roll_call, group.size());
-        let unflushed = || {
-            links.iter().zip(&self.traffic).find(|(_, traffic)| traffic.unflushed).map(|(link, _)| link.peer)
+        let unsent = || {
+            links
+                .iter()
+                .zip(&self.traffic)
+                .find(|(_, traffic)| traffic.unflushed || traffic.ahead)
+                .map(|(link, _)| link.peer)
         };
         let roll_call = (*to_receive < n)
             .then(|| group.rank + n - to_receive)
             .or((*to_send < n).then(|| group.rank + to_send));
-        roll_call
-            .map(|rank| rank % n)
-            .or_else(|| self.earliest(links).map(|(_, peer)| peer))
-            .or_else(unflushed)
+        roll_call.map(|rank| rank % n).or_else(|| self.earliest(links).map(|(_, peer)| peer)).or_else(unsent)
     }
 
     /// Whether the roll call has yet to use the link over this distance.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use rustix::process::Signal;
+
 use tutti_ccl::schedule::{Collective, Recipe};
 use tutti_ccl::{Algorithm, Communicator, Element, Error, Kind, LateRanks, Op, bf16};
 
@@ -234,4 +235,17 @@ fn every_rank_is_told_who_came_last_and_how_long_the_others_waited() {
     };
     processes(&[5], &[], run);
     processes(&[5], &[("TUTTI_TRANSPORT", "tcp")], run);
+}
+
+#[test]
+fn a_paced_rank_sends_all_even_if_what_it_waited_for_comes_at_once() {
+    processes(&[3], &[("TUTTI_TRANSPORT", "tcp"), ("TUTTI_TIMEOUT", "10")], |comm| {
+        comm.use_algorithm(Kind::Allreduce, Algorithm::TwoShot).unwrap();
+        // The sums of these are wide, so their segments are short, and several are received in one turn.
+        for kibibytes in (100..1100).step_by(5) {
+            let mut data = vec![7u8; kibibytes << 10];
+            comm.allreduce(&mut data, Op::Avg).unwrap();
+            assert!(data.iter().all(|&average| average == 7));
+        }
+    });
 }
