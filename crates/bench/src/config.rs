@@ -23,14 +23,23 @@ pub enum Backend {
 
 /// Where the buffers are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
-#[strum(serialize_all = "lowercase")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Memory {
     /// In ordinary vectors.
     Host,
     /// In memory from each library's own allocator.
     Shared,
-    /// On the GPU.
+    /// On the GPU, from `cuMemAlloc`.
     Cuda,
+    /// The same, registered with each library that can use that.
+    CudaShared,
+}
+
+impl Memory {
+    /// Whether it is device memory.
+    pub fn is_on_gpu(self) -> bool {
+        matches!(self, Self::Cuda | Self::CudaShared)
+    }
 }
 
 /// What Tutti is told to run.
@@ -63,6 +72,8 @@ pub struct Config {
     pub iterations: Option<usize>,
     /// Whether to rewrite the input and read the output between calls.
     pub fresh: bool,
+    /// Whether calls on the GPU are captured in a graph, which is then replayed.
+    pub graph: bool,
     /// The ranks that come late to each call.
     pub late: Vec<Late>,
 }
@@ -92,15 +103,14 @@ impl Config {
         if mpi && threads {
             return refuse("MPI's ranks are processes, so --backend mpi does not go with --threads".into());
         }
-        let on_gpu = threads && self.collectives == [Kind::Allreduce] && (dtype, op) == (DType::F32, Op::Sum);
+
         if !self.late.is_empty() {
             Late::ranks(&self.late, ranks, 0).map_err(Error::Usage)?;
         }
-        if memory == Memory::Cuda && self.backends.contains(&Backend::Ordinary) {
-            return refuse("--backend ordinary runs on host memory".into());
-        }
-        if memory == Memory::Cuda && !on_gpu {
-            return refuse("--memory cuda runs allreduce with --dtype f32, --op sum and --threads".into());
+        if self.graph && (!memory.is_on_gpu() || mpi || !self.late.is_empty()) {
+            return refuse(
+                "--graph needs --memory cuda or cuda-shared, and goes with neither --late nor MPI".into(),
+            );
         }
         for &kind in &self.collectives {
             match &self.algo {

@@ -1,7 +1,7 @@
 //! Test data, and the results that they must give. The reference uses plain scalar arithmetic and
 //! none of Tutti's kernels.
 
-use tutti_ccl::{DType, Element, Kind, Op, bf16, f16};
+use tutti_ccl::{DType, Element, F8E4M3, F8E5M2, Kind, Op, bf16, f16};
 
 use crate::config::Case;
 
@@ -54,7 +54,8 @@ macro_rules! floats {
 }
 
 integers!(i8, u8, i16, u16, i32, u32, i64, u64);
-floats!(f16: f32, f16::from_f32; bf16: f32, bf16::from_f32; f32: f32, f32::from; f64: f64, f64::from);
+floats!(f16: f32, f16::from_f32; bf16: f32, bf16::from_f32; f32: f32, f32::from; f64: f64, f64::from;
+    F8E4M3: f32, F8E4M3::from_f32; F8E5M2: f32, F8E5M2::from_f32);
 
 /// One period of each block of a rank's input and expected output.
 pub(crate) struct Data<T> {
@@ -79,11 +80,13 @@ fn scramble(seed: u64) -> u64 {
     mixed ^ mixed >> 31
 }
 
-/// Floats stay so small that every partial result is exact, in any order and at any precision.
+/// Floats stay so small that every partial result is exact in any order, and from 16 bits on at any precision.
 fn value<T: Number>(case: &Case, salt: u64, rank: usize, block_id: usize, index: usize) -> T {
     let ranks = case.collective.ranks();
     let bits = scramble(scramble(salt << 56 ^ (block_id as u64) << 24 ^ index as u64) + rank as u64);
     let exact_up_to = match T::DTYPE {
+        DType::F8e5m2 => 1 << 3,
+        DType::F8e4m3 => 1 << 4,
         DType::Bf16 => 1 << 8,
         DType::F16 => 1 << 11,
         DType::F32 | DType::F64 => 1 << 24,

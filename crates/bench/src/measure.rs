@@ -17,7 +17,9 @@ const BATCH_TIME: Duration = Duration::from_millis(2);
 
 /// Runs the benchmark on this rank, and returns the number of wrong elements on all. Rank 0 passes a report.
 pub fn run(comm: &Communicator, config: &Config, mut report: Option<Box<dyn Report>>) -> Result<u64> {
-    let libraries = Libraries::open(comm, config)?;
+    let ordinary =
+        config.backends.contains(&Backend::Ordinary).then(|| comm.split(0, comm.rank())).transpose()?;
+    let libraries = Libraries::open(comm, ordinary.as_ref(), config)?;
     let environment = Environment::describe(comm, config, &libraries)?;
     report.iter_mut().try_for_each(|report| report.begin(environment.clone()))?;
     // The loop has a group of its own, which the algorithm under test cannot touch.
@@ -55,6 +57,7 @@ impl Harness<'_> {
         calls: usize,
     ) -> Result<Duration> {
         let timed = |contender: &mut dyn Contender<T>, calls| -> Result<Duration> {
+            contender.prepare(calls)?;
             self.comm.barrier()?;
             let began = Instant::now();
             contender.run(calls)?;
@@ -65,11 +68,9 @@ impl Harness<'_> {
         }
         let mut total = Duration::ZERO;
         for _ in 0..calls {
-            contender.access(&mut |input, output| {
-                let lines = bytemuck::cast_slice::<T, u8>(output).iter().step_by(64);
-                std::hint::black_box(lines.fold(0, |seen, byte| seen | byte));
-                data.write(input, output);
-            })?;
+            let lines = bytemuck::cast_slice::<T, u8>(contender.output()?).iter().step_by(64);
+            std::hint::black_box(lines.fold(0, |seen, byte| seen | byte));
+            contender.fill(&mut |input, output| data.write(input, output))?;
             total += timed(contender, 1)?;
         }
         self.slowest(total)
@@ -126,16 +127,15 @@ struct Entry<'a, T> {
 
 impl<T: Number> Entry<'_, T> {
     fn reset(&mut self, data: &Data<T>) -> Result<()> {
-        self.contender.access(&mut |input, output| data.reset(input, output))
+        self.contender.fill(&mut |input, output| data.reset(input, output))
     }
 
     fn check(&mut self, data: &Data<T>) -> Result<()> {
         self.route = self.contender.route();
-        let verdict = &mut self.verdict;
-        self.contender.access(&mut |_, output| {
-            let Verdict { wrong, first } = data.check(output);
-            *verdict = Verdict { wrong: verdict.wrong + wrong, first: verdict.first.take().or(first) };
-        })
+        let Verdict { wrong, first } = data.check(self.contender.output()?);
+        self.verdict =
+            Verdict { wrong: self.verdict.wrong + wrong, first: self.verdict.first.take().or(first) };
+        Ok(())
     }
 
     fn median(&self, of: fn(&CallTime) -> f64) -> f64 {
@@ -261,6 +261,7 @@ fn measure<T: Number>(
             op: reduces.then(|| config.op.to_string()),
             memory: config.memory.to_string(),
             fresh: config.fresh,
+            graph: config.graph,
             iters: entry.calls,
             time_us: entry.median(|time| time.seconds) * 1e6,
             algbw_gbps: bytes as f64 / seconds / 1e9,

@@ -36,6 +36,8 @@ pub struct Row {
     pub op: Option<String>,
     pub memory: String,
     pub fresh: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub graph: bool,
     pub iters: usize,
     pub time_us: f64,
     pub algbw_gbps: f64,
@@ -135,7 +137,12 @@ impl Environment {
             mpi: libraries.mpi.as_ref().map(|mpi| format!("{} ({:?} ABI)", mpi.version(), mpi.abi())),
             gpu: gpu.map(|gpu| gpu.name()).transpose()?,
             gpu_copy_gbps: gpu.map(|gpu| gpu.copy_rate()).transpose()?,
-            summary: format!("{dtype}, {op}, {memory} memory{}", if *fresh { ", fresh data" } else { "" }),
+            summary: format!(
+                "{dtype}, {op}, {memory} memory{}",
+                [(*fresh, ", fresh data"), (config.graph, ", in a graph")]
+                    .map(|(is, note)| if is { note } else { "" })
+                    .concat()
+            ),
         })
     }
 }

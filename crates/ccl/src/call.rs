@@ -5,6 +5,7 @@ use std::fmt;
 use strum::VariantArray;
 use tutti_kernels::{DType, Op};
 use tutti_schedule::Kind;
+use tutti_schedule::plan::Counts;
 
 use crate::Error;
 use crate::protocol::frames::Signature;
@@ -19,15 +20,21 @@ pub(crate) enum Form {
     Split,
     StartUp,
     Lateness,
+    /// Where ranks meet for a call that is run elsewhere.
+    Offloaded,
 }
 
+/// A collective call, without its buffers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Call {
+pub struct Call {
+    /// The collective.
     pub kind: Kind,
-    pub form: Form,
+    pub(crate) form: Form,
+    /// The type of the elements.
     pub dtype: DType,
     /// Ignored by collectives that do not reduce.
     pub op: Op,
+    /// Ignored by collectives that have none.
     pub root: usize,
     /// Elements in a block or, for an uneven call, in all blocks.
     pub count: usize,
@@ -54,6 +61,7 @@ impl Buffers {
 }
 
 impl Call {
+    /// The largest count that a signature can hold.
     pub const MAX_COUNT: usize = (1 << 48) - 1;
 
     /// A call with root 0, whose operator, if it has one, is the sum.
@@ -62,10 +70,22 @@ impl Call {
         Self { kind, form: Form::Even, dtype, op: Op::Sum, root: 0, count }
     }
 
+    /// The same for blocks with these counts.
+    #[inline]
+    pub fn with_counts(kind: Kind, dtype: DType, counts: Counts) -> Self {
+        match counts {
+            Counts::Even(count) => Self::new(kind, dtype, count),
+            Counts::Uneven(counts) => {
+                let total = counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count));
+                Self { form: Form::Uneven, ..Self::new(kind, dtype, total) }
+            }
+        }
+    }
+
     /// From the lowest bit: 48 of the count, 16 of the root, 4 each of the kind, form, type and
     /// operator, and 48 of a digest of the chosen schedule and the uneven counts.
     #[inline]
-    pub fn signature(&self, digest: u64) -> Signature {
+    pub(crate) fn signature(&self, digest: u64) -> Signature {
         let names =
             self.kind as u64 | (self.form as u64) << 4 | (self.dtype as u64) << 8 | (self.op as u64) << 12;
         Signature::from(self.count as u64 | (self.root as u64) << 48)
@@ -87,7 +107,7 @@ impl Call {
     }
 
     /// Whether the program has made the call for its own ends.
-    pub fn is_the_programs(signature: Signature) -> bool {
+    pub(crate) fn is_the_programs(signature: Signature) -> bool {
         Self::from_signature(signature)
             .is_some_and(|call| !matches!(call.form, Form::Split | Form::StartUp | Form::Lateness))
     }
@@ -98,12 +118,12 @@ impl Call {
     }
 
     /// Names a call for a timeout's message.
-    pub fn during(sequence: u64, signature: Signature) -> String {
+    pub(crate) fn during(sequence: u64, signature: Signature) -> String {
         format!("call {sequence}, {}", Self::describe(signature))
     }
 
     /// The error for two ranks whose calls differ, even if only in the digest.
-    pub fn mismatch(sequence: u64, mut sides: [(usize, Signature); 2]) -> Error {
+    pub(crate) fn mismatch(sequence: u64, mut sides: [(usize, Signature); 2]) -> Error {
         sides.sort_unstable();
         let mut calls = sides.map(|(_, signature)| Self::describe(signature));
         if calls[0] == calls[1] {
@@ -123,6 +143,7 @@ impl fmt::Display for Call {
             Form::Split => return f.write_str("split"),
             Form::StartUp => return f.write_str("start-up"),
             Form::Lateness => return f.write_str("lateness"),
+            Form::Offloaded => return f.write_str("a collective on the GPU"),
             _ if kind == Kind::Barrier => return f.write_str("barrier"),
             Form::Uneven => write!(f, "{kind}v({count} x {dtype} in all")?,
             Form::Even if kind.has_block_per_rank() => write!(f, "{kind}({count} x {dtype} per rank")?,

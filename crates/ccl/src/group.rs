@@ -114,10 +114,14 @@ impl Group {
         self.status(self.seat).finished.load(Ordering::Relaxed) + 1
     }
 
+    /// Whether a member's process is gone.
+    pub fn has_ended(&self, seat: usize) -> bool {
+        self.members[seat].signed_in_as.is_some_and(|id| self.heap.memory.process_of(id).is_none())
+    }
+
     /// The error for a member that will never do anything again.
     pub fn loss_of(&self, seat: usize) -> Option<Error> {
-        let Member { rank, signed_in_as, .. } = self.members[seat];
-        let dead = signed_in_as.is_some_and(|id| self.heap.memory.process_of(id).is_none());
+        let (rank, dead) = (self.members[seat].rank, self.has_ended(seat));
         match self.status(seat).left.load(Ordering::Acquire) {
             0 => dead.then_some(Error::PeerDied { rank }),
             _ => Some(Error::PeerLeft { rank }),

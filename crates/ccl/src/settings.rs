@@ -15,6 +15,8 @@ pub struct Settings {
     /// The transport between hosts, if it is not to be chosen. `TUTTI_TRANSPORT`. In a job on one host,
     /// any but shared memory is used between all of its processes.
     pub transport: Option<TransportKind>,
+    /// The transport for device memory, if it is not to be chosen. `TUTTI_GPU_TRANSPORT`.
+    pub gpu_transport: Option<GpuTransport>,
     /// The network interface on which this rank takes calls, if not the one by which it reaches rank 0. `TUTTI_INTERFACE`.
     pub interface: Option<String>,
     /// A label that keeps this rank from sharing memory with those that have another. `TUTTI_HOST`.
@@ -40,12 +42,28 @@ pub enum SingleCopy {
     Never,
 }
 
+/// How device memory travels between ranks. By default it is the first of `Peer`, `Nccl` and `Host` that can serve them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum GpuTransport {
+    /// Kernels use their peers' memory, with one launch for each GPU.
+    Peer,
+    /// The same with one launch for each rank, as if each had a GPU. It is for MPS, and for testing on one GPU.
+    Apart,
+    /// NCCL's sends and receives.
+    Nccl,
+    /// Pinned memory and the host's collectives.
+    Host,
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
             timeout: Duration::from_secs(600),
             single_copy: SingleCopy::Auto,
             transport: None,
+            gpu_transport: None,
             interface: None,
             host: None,
             late_ranks: LateRanks::Detect,
@@ -64,13 +82,7 @@ impl Settings {
         let single_copy = variable("TUTTI_SINGLE_COPY", "auto, on or off", |text| {
             tutti_schedule::parse_name("", text).ok()
         })?;
-        let transport = variable("TUTTI_TRANSPORT", "auto, shm, tcp, mpi or ucx", |text| {
-            if text.eq_ignore_ascii_case("auto") {
-                Some(None)
-            } else {
-                tutti_schedule::parse_name("", text).ok().map(Some)
-            }
-        })?;
+        let transport = variable("TUTTI_TRANSPORT", "auto, shm, tcp, mpi or ucx", auto_or_name)?;
         let log = variable("TUTTI_LOG", "debug or off", |text| {
             ["off", "debug"].iter().position(|level| level.eq_ignore_ascii_case(text))
         })?;
@@ -81,6 +93,8 @@ impl Settings {
         Ok(Self {
             late_ranks: late_ranks.unwrap_or(defaults.late_ranks),
             transport: transport.flatten(),
+            gpu_transport: variable("TUTTI_GPU_TRANSPORT", "auto, peer, apart, nccl or host", auto_or_name)?
+                .flatten(),
             interface: text_of("TUTTI_INTERFACE"),
             host: text_of("TUTTI_HOST"),
             log: log == Some(1),
@@ -101,6 +115,12 @@ impl Settings {
         Self { transport: Some(transport), ..self }
     }
 
+    /// The same with a transport for device memory.
+    #[must_use]
+    pub fn with_gpu_transport(self, transport: GpuTransport) -> Self {
+        Self { gpu_transport: Some(transport), ..self }
+    }
+
     /// The same with another rule for single-copy transfers.
     #[must_use]
     pub fn with_single_copy(self, single_copy: SingleCopy) -> Self {
@@ -112,6 +132,14 @@ impl Settings {
 pub(crate) fn text_of(name: &str) -> Option<String> {
     let text = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
     (!text.is_empty()).then_some(text)
+}
+
+fn auto_or_name<T: strum::VariantArray + std::fmt::Display + Copy>(text: &str) -> Option<Option<T>> {
+    if text.eq_ignore_ascii_case("auto") {
+        Some(None)
+    } else {
+        tutti_schedule::parse_name("", text).ok().map(Some)
+    }
 }
 
 fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {

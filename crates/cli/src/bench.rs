@@ -1,10 +1,10 @@
 //! `tutti bench`.
 
 use tutti_bench::{Backend, Config, Format, Late, Memory, Printer};
-use tutti_ccl::{DType, Kind, Op, TransportKind};
+use tutti_ccl::{DType, Kind, Op};
 
 use crate::failure::Result;
-use crate::job::Job;
+use crate::job::{Job, Transport};
 use crate::{files, named};
 
 #[derive(clap::Args)]
@@ -19,7 +19,7 @@ pub struct Arguments {
     /// Bytes in a rank's largest buffer: a list such as 64,1K, or a range that doubles
     #[arg(long, default_value = "64..64M", value_parser = tutti_bench::parse_sizes)]
     sizes: std::vec::Vec<usize>,
-    /// i8 to i64, u8 to u64, f16, bf16, f32 or f64
+    /// i8 to i64, u8 to u64, f8e4m3, f8e5m2, f16, bf16, f32 or f64
     #[arg(long, default_value = "f32", value_parser = named::<DType>("type"))]
     dtype: DType,
     /// sum, prod, min, max, avg, and, or, xor
@@ -28,12 +28,12 @@ pub struct Arguments {
     /// Any of tutti, mpi and ordinary (Tutti with no regard for late ranks), separated by commas
     #[arg(long, default_value = "tutti", value_delimiter = ',', value_parser = named::<Backend>("back end"))]
     backend: Vec<Backend>,
-    /// host (ordinary vectors), shared (each library's own allocator) or cuda
+    /// host (ordinary vectors), shared (each library's own allocator), cuda or cuda-shared (registered)
     #[arg(long, default_value = "host", value_parser = named::<Memory>("memory"))]
     memory: Memory,
-    /// Between hosts, or with -n between all ranks: shm, tcp, mpi or ucx [default: chosen]
-    #[arg(long, value_parser = named::<TransportKind>("transport"), conflicts_with = "threads")]
-    transport: Option<TransportKind>,
+    /// Between hosts, or with -n between all ranks: shm, tcp, mpi or ucx. For device memory: peer, apart, nccl or host [default: chosen]
+    #[arg(long, value_delimiter = ',')]
+    transport: Vec<Transport>,
     /// Tutti's algorithm or a schedule file [default: the cost model's choice]
     #[arg(long, value_name = "NAME|FILE")]
     algo: Option<String>,
@@ -46,6 +46,9 @@ pub struct Arguments {
     /// Rewrite the input and read the output between calls
     #[arg(long)]
     fresh: bool,
+    /// Capture the calls in a CUDA graph, and time its replay
+    #[arg(long)]
+    graph: bool,
     /// Make the ranks threads of one process
     #[arg(long, requires = "ranks")]
     threads: bool,
@@ -64,7 +67,7 @@ fn collectives(text: &str) -> std::result::Result<Vec<Kind>, String> {
 
 impl Arguments {
     pub fn run(self) -> Result {
-        let job = Job { ranks: self.ranks, threads: self.threads, transport: self.transport };
+        let job = Job { ranks: self.ranks, threads: self.threads, transports: self.transport.clone() };
         job.measure(|_| self.config(), || Box::new(Printer::new(self.format, std::io::stdout())))
     }
 
@@ -79,6 +82,7 @@ impl Arguments {
             algo: self.algo.as_deref().map(files::algorithm_or_schedule).transpose()?,
             iterations: self.iters,
             fresh: self.fresh,
+            graph: self.graph,
             late: self.late.clone(),
         })
     }

@@ -5,6 +5,7 @@ use std::io::{Write, stdout};
 use serde_json::json;
 use tutti_ccl::schedule::list_ranks;
 use tutti_ccl::{Communicator, Settings, Survey};
+use tutti_cuda::GpuSurvey;
 
 use crate::failure::Result;
 use crate::{Format, named};
@@ -20,6 +21,9 @@ impl Arguments {
     /// Under a launcher it also joins the job, which shows whether a program could.
     pub fn run(self) -> Result {
         let mut findings = json!(Survey::take(&Settings::from_env()?)?);
+        for (name, finding) in json!(GpuSurvey::take()).as_object().into_iter().flatten() {
+            findings[name] = finding.clone();
+        }
         let joined = Communicator::world();
         match &joined {
             Ok(comm) if comm.rank() != 0 => return Ok(comm.barrier()?),

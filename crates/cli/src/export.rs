@@ -13,6 +13,7 @@ use crate::{files, named};
 enum Target {
     MscclXml,
     MscclJson,
+    Cuda,
     Tutti,
 }
 
@@ -20,7 +21,7 @@ enum Target {
 pub struct Arguments {
     /// A schedule: Tutti's file, msccl's JSON or MSCCL XML
     file: PathBuf,
-    /// msccl-xml, msccl-json or tutti
+    /// msccl-xml, msccl-json, cuda (a standalone program for MPI and NCCL) or tutti
     #[arg(long, value_parser = named::<Target>("format"))]
     to: Target,
     /// For msccl-json: a topology's name or file [default: that of an msccl file, or else full:N]
@@ -70,6 +71,7 @@ impl Arguments {
         let schedule = schedule.map_err(|error| files::about(&self.file, error))?;
         let text = match self.to {
             Target::Tutti => schedule.to_json(),
+            Target::Cuda => tutti_cuda::to_cuda_program(&schedule).map_err(Failure::usage)?,
             Target::MscclXml => self.xml.write(&schedule)?,
             Target::MscclJson => {
                 let topology = match (&self.topology, MscclAlgorithm::from_json(&source)) {

@@ -71,7 +71,9 @@ impl From<tutti_ccl::Error> for Failure {
 impl From<tutti_bench::Error> for Failure {
     fn from(error: tutti_bench::Error) -> Self {
         match error {
-            tutti_bench::Error::Tutti(error) => error.into(),
+            tutti_bench::Error::Tutti(error) | tutti_bench::Error::Gpu(tutti_cuda::Error::Ranks(error)) => {
+                error.into()
+            }
             tutti_bench::Error::Output(error) => error.into(),
             _ if error.is_bad_request() => Self::usage(error),
             _ => Self::new(NEGATIVE, error),

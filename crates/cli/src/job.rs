@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 
 use tutti_bench::{Backend, Config, Report};
-use tutti_ccl::{Communicator, Placement, Settings, TransportKind};
+use tutti_ccl::schedule::parse_name;
+use tutti_ccl::{Communicator, GpuTransport, Placement, Settings, TransportKind};
 
 use crate::failure::{Failure, NEGATIVE, Result};
 use crate::{launch, pinning};
@@ -15,11 +16,30 @@ const STARTED: &str = "TUTTI_STARTED_BY_N";
 /// Called on rank 0.
 type Reporter<'a> = dyn Fn() -> Box<dyn Report> + Sync + 'a;
 
+#[derive(Clone, Copy)]
+pub enum Transport {
+    Host(TransportKind),
+    Gpu(GpuTransport),
+}
+
+impl std::str::FromStr for Transport {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let on_gpu = |problem| {
+            parse_name("", text)
+                .map(Self::Gpu)
+                .map_err(|_| format!("{problem}, or for device memory from peer, apart, nccl, host"))
+        };
+        parse_name("transport", text).map(Self::Host).or_else(on_gpu)
+    }
+}
+
 pub struct Job {
     /// How many to start here, instead of joining a launcher's job.
     pub ranks: Option<usize>,
     pub threads: bool,
-    pub transport: Option<TransportKind>,
+    pub transports: Vec<Transport>,
 }
 
 impl Job {
@@ -42,7 +62,22 @@ impl Job {
             }
             config.validate(size, start.unwrap_or(1), self.threads)?;
             let mut settings = Settings::from_env()?;
-            settings.transport = self.transport.or(settings.transport);
+            for &transport in &self.transports {
+                match transport {
+                    Transport::Host(kind) if self.threads => {
+                        return Err(Failure::usage(format!(
+                            "threads share their memory, so --threads does not go with --transport {kind}"
+                        )));
+                    }
+                    Transport::Gpu(kind) if !config.memory.is_on_gpu() => {
+                        return Err(Failure::usage(format!(
+                            "--transport {kind} needs --memory cuda or cuda-shared"
+                        )));
+                    }
+                    Transport::Host(kind) => settings.transport = Some(kind),
+                    Transport::Gpu(kind) => settings.gpu_transport = Some(kind),
+                }
+            }
             Ok((config, settings))
         });
         let (config, settings) = checked.map_err(|failure| said_once(rank, failure))?;

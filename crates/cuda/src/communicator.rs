@@ -1,168 +1,283 @@
-//! The ranks meet on the host, and rank 0 launches for all of them. Events tie that launch into
-//! every rank's stream, so no call waits for the GPU.
+//! A rank's handle on the GPU: choosing its transport, and taking a call to it.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::Arc;
 
-use cudarc::driver::{CudaEvent, CudaStream, DevicePtr, DevicePtrMut};
-use tutti_ccl::schedule::Verified;
-use tutti_ccl::{Communicator, DType, Kind};
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::CudaStream;
+use tutti_ccl::offload::{Call, Offload};
+use tutti_ccl::{Communicator, Element, GpuTransport, Op, Route, SingleCopy};
 
-use crate::launcher::Launcher;
-use crate::{Error, MAX_RANKS, Result};
+use crate::driver::{self, Allocation};
+use crate::host::ViaHost;
+use crate::job::{Job, Ran};
+use crate::nccl::ViaNccl;
+use crate::peer::{self, Peers, Place, Seating};
+use crate::watchdog::{Ward, Watch, Watchdog};
+use crate::{Error, GpuBuffer, MAX_PEERS, RawBuffers, RawCall, Registration, Result};
 
-/// A rank's handle for collectives on device memory. All calls are ordered on its stream.
+/// A rank's handle for collectives on device memory.
+///
+/// A call waits on the host until the other ranks have made it too, enqueues its work on the handle's stream,
+/// and returns without waiting for the GPU. It follows the communicator's choices of algorithm and of late ranks,
+/// counts as one of its collective calls, and fails with it.
+///
+/// A graph that has captured calls must not be launched once the handle is gone.
 pub struct GpuCommunicator<'a> {
-    comm: &'a Communicator,
-    stream: Arc<CudaStream>,
-    team: Arc<Team>,
+    pub(crate) comm: Offload<'a>,
+    pub(crate) stream: Arc<CudaStream>,
+    /// Only dropping takes it.
+    transport: Option<Transport>,
+    choice: (GpuTransport, String),
+    watchdog: Watchdog,
+    handle: u64,
+    sequence: u64,
+    last: Option<Ran>,
 }
 
-/// What the ranks of a GPU share.
-struct Team {
-    /// For each rank, that its stream has reached the call.
-    arrived: Vec<CudaEvent>,
-    finished: CudaEvent,
-    launcher: Mutex<Launcher>,
+enum Transport {
+    Peers(Box<Peers>),
+    Nccl(ViaNccl),
+    Host(ViaHost),
 }
 
-/// Teams on their way from rank 0 to the other threads.
-static TEAMS: Mutex<Vec<Weak<Team>>> = Mutex::new(Vec::new());
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// What the ranks tell each other at the start.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Profile {
+    place: Place,
+    nonce: u64,
+    /// One more than the transport that is set, or 0.
+    wish: u32,
+    allows_direct: u32,
 }
 
-/// Fails the communicator over an error that only this rank has met.
-fn tell_peers(comm: &Communicator) -> impl Fn(&Error) {
-    |error| comm.abort_handle().abort(&error.to_string())
+/// Opens one transport. All ranks get [`Error::Unavailable`] if it cannot serve them.
+fn open(
+    kind: GpuTransport,
+    comm: Offload,
+    stream: &Arc<CudaStream>,
+    profiles: &[Profile],
+) -> Result<(Transport, Box<dyn Ward>)> {
+    let (places, refuse) = (profiles.iter().map(|profile| profile.place).collect::<Vec<_>>(), |why: &str| {
+        Err(Error::Unavailable(why.into()))
+    });
+    match kind {
+        GpuTransport::Nccl if profiles[0].wish == 0 && Place::any_two(&places, |a, b| a.gpu == b.gpu) => {
+            refuse("NCCL needs a GPU for each rank")
+        }
+        GpuTransport::Nccl => ViaNccl::new(comm, stream).map(|(nccl, ward)| (Transport::Nccl(nccl), ward)),
+        GpuTransport::Host => ViaHost::new(comm, stream, Place::any_two(&places, Place::shares_context))
+            .map(|(host, ward)| (Transport::Host(host), ward)),
+        _ if comm.0.hosts().count() > 1 => refuse("peer memory does not reach across hosts"),
+        _ if places.len() > MAX_PEERS => refuse(&format!("peer memory serves at most {MAX_PEERS} ranks")),
+        _ => {
+            let seating = Seating::new(places, comm.0.rank(), kind == GpuTransport::Apart);
+            let peers =
+                Peers::new(comm, stream, seating, profiles.iter().all(|profile| profile.allows_direct == 1))?;
+            Ok((Transport::Peers(Box::new(peers)), Box::new(())))
+        }
+    }
 }
 
+/// # Starting and asking
 impl<'a> GpuCommunicator<'a> {
-    /// A collective call. The ranks must be threads of one process, with streams of one context.
+    /// A collective call. Ranks may be threads or processes, on any GPUs and hosts, and may share a GPU or a stream.
     pub fn new(comm: &'a Communicator, stream: Arc<CudaStream>) -> Result<Self> {
-        if !comm.is_one_process() || comm.size() > MAX_RANKS {
-            return Err(Error::Unavailable(format!(
-                "on a GPU, ranks must be at most {MAX_RANKS} threads of one process"
-            )));
+        let comm = Offload(comm);
+        Self::start(comm, stream).inspect_err(|error| match error {
+            Error::Unavailable(_) => {}
+            _ => _ = comm.fail(error.for_peers(comm.0.rank())),
+        })
+    }
+
+    fn start(comm: Offload<'a>, stream: Arc<CudaStream>) -> Result<Self> {
+        let settings = comm.0.settings();
+        if stream.cu_stream() == stream.context().per_thread_stream().cu_stream() {
+            return Err(Error::invalid(
+                "the per-thread default stream is out of other threads' reach; use a stream of your own"
+                    .into(),
+            ));
         }
-        let made = (comm.rank() == 0)
-            .then(|| Team::new(&stream, comm.size()))
-            .transpose()
-            .inspect_err(tell_peers(comm))?;
-        let own = [
-            stream.context().cu_ctx().addr() as u64,
-            made.as_ref().map_or(0, |team| Arc::as_ptr(team).addr() as u64),
-        ];
-        let mut all = vec![own; comm.size()];
-        comm.allgather(all.as_flattened_mut())?;
-        if all.iter().any(|[context, _]| *context != own[0]) {
-            return Err(Error::Unavailable("all ranks must use the same GPU".into()));
+        stream.context().bind_to_thread()?;
+        let profiles = comm.gather(&Profile {
+            place: Place::of(&stream)?,
+            nonce: peer::random(),
+            wish: settings.gpu_transport.map_or(0, |wish| wish as u32 + 1),
+            allows_direct: (settings.single_copy != SingleCopy::Never).into(),
+        })?;
+        if let Some(rank) = profiles.iter().position(|profile| profile.wish != profiles[0].wish) {
+            return Err(Error::invalid(format!("ranks 0 and {rank} are set to different GPU transports")));
         }
-        let team =
-            lock(&TEAMS).iter().find(|team| team.as_ptr().addr() as u64 == all[0][1]).and_then(Weak::upgrade);
-        // Rank 0 keeps the team alive until here.
-        comm.barrier()?;
-        Ok(Self { comm, stream, team: team.ok_or(tutti_ccl::Error::PeerLeft { rank: 0 })? })
-    }
-
-    /// Enqueues the sum of all ranks' `data`, in place.
-    pub fn allreduce(&mut self, data: &mut impl DevicePtrMut<f32>) -> Result<()> {
-        let (stream, len) = (self.stream.clone(), data.len());
-        let (address, _record_use) = data.device_ptr_mut(&stream);
-        self.enqueue([address, address], [len, len]).inspect_err(tell_peers(self.comm))
-    }
-
-    /// Enqueues the sum of all ranks' `input` into `output`.
-    pub fn allreduce_into(
-        &mut self,
-        input: &impl DevicePtr<f32>,
-        output: &mut impl DevicePtrMut<f32>,
-    ) -> Result<()> {
-        let (stream, lengths) = (self.stream.clone(), [input.len(), output.len()]);
-        let ((from, _record_read), (to, _record_write)) =
-            (input.device_ptr(&stream), output.device_ptr_mut(&stream));
-        self.enqueue([from, to], lengths).inspect_err(tell_peers(self.comm))
-    }
-
-    /// Waits for the stream, and reports a kernel that gave up waiting.
-    pub fn synchronize(&self) -> Result<()> {
-        self.stream.synchronize()?;
-        match lock(&self.team.launcher).stuck_rank()? {
-            None => Ok(()),
-            Some(rank) => Err(tutti_ccl::Error::Aborted {
-                rank,
-                reason: "it stopped making progress on the GPU".into(),
+        let mut reasons = Vec::new();
+        let mut attempt = |kind| match open(kind, comm, &stream, &profiles) {
+            Err(Error::Unavailable(why))
+                if settings.gpu_transport.is_none() && kind != GpuTransport::Host =>
+            {
+                reasons.push(why);
+                None
             }
-            .into()),
-        }
+            outcome => Some(outcome.map(|opened| (kind, opened))),
+        };
+        let kinds = settings
+            .gpu_transport
+            .map_or(vec![GpuTransport::Peer, GpuTransport::Nccl, GpuTransport::Host], |kind| vec![kind]);
+        let (kind, (transport, ward)) =
+            kinds.into_iter().find_map(&mut attempt).expect("the last attempt is final")?;
+        let reason = match settings.gpu_transport {
+            Some(_) => "it is set".into(),
+            None if reasons.is_empty() => "all ranks can address each other's GPU memory".into(),
+            None => reasons.join(", and "),
+        };
+        let (board, mates) = match &transport {
+            Transport::Peers(peers) => (peers.board().clone(), Some(peers.mates().to_vec())),
+            Transport::Nccl(ViaNccl { board, .. }) | Transport::Host(ViaHost { board, .. }) => {
+                (board.clone(), None)
+            }
+        };
+        let watch = Watch {
+            monitor: comm.monitor(),
+            board,
+            rank: comm.0.rank(),
+            ranks: comm.0.size(),
+            mates,
+            timeout: settings.timeout,
+        };
+        let (watchdog, handle) = (Watchdog::start(watch, ward)?, profiles[0].nonce);
+        Ok(Self {
+            comm,
+            stream,
+            transport: Some(transport),
+            choice: (kind, reason),
+            watchdog,
+            handle,
+            sequence: 0,
+            last: None,
+        })
     }
 
-    fn enqueue(&mut self, [input, output]: [u64; 2], [count, room]: [usize; 2]) -> Result<()> {
-        let Self { comm, stream, team } = self;
-        if count != room {
-            return Err(tutti_ccl::Error::Invalid(format!(
-                "allreduce needs an output of {count} elements, not {room}"
-            ))
-            .into());
-        }
-        let schedule = comm.schedule_for(Kind::Allreduce, 0, DType::F32, count)?;
-        team.arrived[comm.rank()].record(stream)?;
-        // Once the buffers are made known, the kernel may be launched whatever else fails. This stream
-        // must then wait for it, or the caller could free a buffer under it.
-        let met = team.meet(comm, stream, &schedule, [count as u64, input, output]);
-        let _no_launch_under_way =
-            met.as_ref().inspect_err(|error| tell_peers(comm)(error)).is_err().then(|| lock(&team.launcher));
-        stream.wait(&team.finished)?;
-        met
+    /// The stream on which calls are ordered.
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+
+    /// The transport, and why it was chosen.
+    pub fn transport(&self) -> (GpuTransport, &str) {
+        (self.choice.0, &self.choice.1)
+    }
+
+    /// How the last call was run. The transfer is `zero-copy`, `staged`, `windowed`, `nccl` or `host`.
+    pub fn last_route(&self) -> Option<Route> {
+        let Ran { schedule, transfer, in_halves } = self.last.as_ref()?;
+        let late = schedule.as_ref().and_then(|schedule| schedule.late.as_ref()).filter(|_| *in_halves);
+        Some(Route {
+            algorithm: schedule
+                .as_ref()
+                .map_or_else(|| format!("{transfer}'s choice"), |schedule| schedule.name.clone()),
+            transfer,
+            late_ranks: late.map(|late| late.ranks.clone()).unwrap_or_default(),
+        })
+    }
+
+    /// Waits for the stream, and then does a [`check`](Self::check).
+    pub fn synchronize(&self) -> Result<()> {
+        self.stream.synchronize().map_err(|error| self.fail(error.into()))?;
+        self.check()
+    }
+
+    /// Returns the communicator's error, if any. A call that fails on the GPU lets its stream go on, so its
+    /// output counts only if this succeeds after the stream has passed it.
+    pub fn check(&self) -> Result<()> {
+        self.watchdog.watch.pass_on_verdict();
+        Ok(self.comm.0.check()?)
+    }
+
+    /// A zeroed buffer of `len` elements that is registered. It is a collective call, and lengths may differ.
+    pub fn alloc<T: Element>(&mut self, len: usize) -> Result<GpuBuffer<T>> {
+        let memory = Allocation::new(&self.stream, len.saturating_mul(size_of::<T>()))
+            .map(Arc::new)
+            .map_err(|error| self.fail(error))?;
+        let registration = self.share(memory.address, Some(&memory))?;
+        Ok(GpuBuffer::new(memory, len, registration))
+    }
+
+    /// Lets the other ranks address the allocation that holds `address`. When all buffers of a call are
+    /// registered, nothing is staged. It is a collective call. Memory from a pool, as cudarc's is, cannot be registered.
+    ///
+    /// # Safety
+    /// The allocation must not be freed before the registration is dropped.
+    pub unsafe fn register(&mut self, address: u64) -> Result<Registration> {
+        self.share(address, None)
+    }
+
+    fn share(&mut self, address: u64, own: Option<&Arc<Allocation>>) -> Result<Registration> {
+        self.stream.context().bind_to_thread().map_err(|error| self.fail(error.into()))?;
+        let shared = match &mut self.transport {
+            Some(Transport::Peers(peers)) => Some(peers.register(self.comm, address, own)?),
+            _ => None,
+        };
+        Ok(Registration { _shared: shared, stream: self.stream.clone() })
     }
 }
 
-impl Team {
-    fn new(stream: &Arc<CudaStream>, ranks: usize) -> Result<Arc<Self>> {
-        let event = || stream.context().new_event(None);
-        let team = Arc::new(Self {
-            arrived: (0..ranks).map(|_| event()).collect::<std::result::Result<_, _>>()?,
-            finished: event()?,
-            launcher: Mutex::new(Launcher::new(stream.clone(), ranks)?),
-        });
-        let mut teams = lock(&TEAMS);
-        teams.retain(|team| team.strong_count() > 0);
-        teams.push(Arc::downgrade(&team));
-        Ok(team)
+/// # Calls on raw addresses
+impl GpuCommunicator<'_> {
+    /// Enqueues any collective. All other calls are short for this one.
+    ///
+    /// # Safety
+    /// The buffers must be memory of the stream's GPU that stays valid, and that nothing else writes, until the stream has passed the call.
+    pub unsafe fn enqueue(&mut self, call: RawCall, buffers: RawBuffers) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.try_enqueue(call, buffers) }.map_err(|error| self.fail(error))
     }
 
-    /// Compares the ranks' calls, and has rank 0 launch.
-    fn meet(
-        &self,
-        comm: &Communicator,
-        stream: &CudaStream,
-        schedule: &Verified,
-        [count, input, output]: [u64; 3],
+    unsafe fn try_enqueue(
+        &mut self,
+        RawCall { kind, dtype, op, root, counts }: RawCall,
+        buffers: RawBuffers,
     ) -> Result<()> {
-        let mut calls =
-            [[count, schedule.fingerprint(), std::ptr::from_ref(self).addr() as u64, input, output];
-                MAX_RANKS];
-        let calls = &mut calls[..comm.size()];
-        comm.allgather(calls.as_flattened_mut())?;
-        if let Some(other) = calls.iter().position(|call| call[..3] != calls[0][..3]) {
-            let another =
-                if calls[other][0] == calls[0][0] { " with another algorithm or handle" } else { "" };
-            let describe =
-                |rank: usize, note| format!("allreduce({} x f32, sum) on the GPU{note}", calls[rank][0]);
-            let (sequence, calls) = (comm.calls_made(), [describe(0, ""), describe(other, another)]);
-            return Err(tutti_ccl::Error::Mismatch { sequence, ranks: [0, other], calls }.into());
+        self.check()?;
+        self.stream.context().bind_to_thread()?;
+        self.sequence += 1;
+        let collective = self.comm.collective(kind, root)?;
+        let mut call = Call::with_counts(kind, dtype, counts);
+        (call.op, call.root) = (if kind.combines() { op } else { Op::Sum }, collective.root());
+        if !call.op.supports(dtype) {
+            return Err(Error::invalid(format!("{op} is a bitwise operator, and {dtype} is not an integer")));
         }
-        if comm.rank() == 0 && count > 0 {
-            let mut launcher = lock(&self.launcher);
-            // A rank that has given up may have freed its buffers.
-            comm.check()?;
-            self.arrived[1..].iter().try_for_each(|event| stream.wait(event))?;
-            let buffers = calls.iter().map(|&[.., input, output]| [input, output]);
-            let in_place = buffers.clone().any(|[input, output]| input == output);
-            // SAFETY: every rank has lent buffers of this length, and makes its stream wait for `finished`.
-            unsafe { launcher.launch(schedule, count as usize, in_place, buffers) }?;
-            self.finished.record(stream)?;
-        }
-        Ok(comm.barrier()?)
+        let job = Job {
+            comm: self.comm,
+            call: &call,
+            collective,
+            counts,
+            choice: &self.comm.choice(&call)?,
+            buffers: buffers.addresses(&call, collective, counts, self.comm.0.rank())?,
+            in_place: matches!(buffers, RawBuffers::InPlace(..)),
+            capture: driver::capture_of(&self.stream)?,
+            sequence: self.sequence,
+            handle: self.handle,
+        };
+        // SAFETY: the caller's promise, and the buffers have the lengths that the call needs.
+        self.last = Some(unsafe {
+            match self.transport.as_mut().expect("only dropping takes the transport") {
+                Transport::Peers(peers) => peers.run(&job),
+                Transport::Nccl(nccl) => nccl.run(&job),
+                Transport::Host(host) => host.run(&job),
+            }
+        }?);
+        Ok(())
+    }
+
+    /// Fails the communicator, because the peers would wait for this rank. Returns the error to report.
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        let told = error.for_peers(self.comm.0.rank());
+        let first = self.comm.fail(told.clone());
+        if first == told { error } else { first.into() }
+    }
+}
+
+impl Drop for GpuCommunicator<'_> {
+    /// Does not wait for work that is under way, which goes on.
+    fn drop(&mut self) {
+        self.watchdog.bequeath(self.stream.clone(), Box::new(self.transport.take()));
     }
 }

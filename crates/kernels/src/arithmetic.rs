@@ -1,8 +1,11 @@
 //! Operators and conversions on arrays of fixed length, written without branches so that the
 //! compiler turns them into vector instructions.
 
+use float8::{F8E4M3, F8E5M2};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+
+use crate::fp8::{E4M3, E5M2};
 
 #[inline(always)]
 pub(crate) fn map<A: Copy, B: bytemuck::Pod, const N: usize>(from: [A; N], f: impl Fn(A) -> B) -> [B; N] {
@@ -116,6 +119,8 @@ impl<T: bytemuck::Pod> Stored<T> for T {
 
 stored!(i8, u8, i16, u16, i32, u32 => f64: f64::from, |average| average as Self);
 stored!(i64, u64 => i128: i128::from, |average| average as Self);
+stored!(F8E4M3 => f32: |value| E4M3.widen(value.to_bits()), |value| Self::from_bits(E4M3.narrow(value)));
+stored!(F8E5M2 => f32: |value| E5M2.widen(value.to_bits()), |value| Self::from_bits(E5M2.narrow(value)));
 stored!(bf16 => f32: |value| f32::from_bits(u32::from(value.to_bits()) << 16), |value| {
     let bits = value.to_bits();
     let nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1));

@@ -1,8 +1,9 @@
 //! What can be sent, and how it can be combined.
 
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
-/// A type that collectives work on: an integer of 8 to 64 bits, `f16`, `bf16`, `f32` or `f64`.
+/// A type that collectives work on: an integer of 8 to 64 bits, `F8E4M3`, `F8E5M2`, `f16`, `bf16`, `f32` or `f64`.
 pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
     /// The type as a value.
     const DTYPE: DType;
@@ -40,7 +41,8 @@ macro_rules! elements {
     };
 }
 
-elements!(I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64, F16 f16, Bf16 bf16, F32 f32, F64 f64);
+elements!(I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64, F16 f16, Bf16 bf16, F32 f32, F64 f64,
+    F8e4m3 F8E4M3, F8e5m2 F8E5M2);
 
 /// Evaluates an expression with `$T` as the type that a [`DType`] stands for.
 ///
@@ -53,7 +55,8 @@ elements!(I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64, F1
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::with_element!(@cases $dtype, $T, $body; I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32,
-            I64 i64, U64 u64, F16 $crate::f16, Bf16 $crate::bf16, F32 f32, F64 f64)
+            I64 i64, U64 u64, F16 $crate::f16, Bf16 $crate::bf16, F32 f32, F64 f64, F8e4m3 $crate::F8E4M3,
+            F8e5m2 $crate::F8E5M2)
     };
     (@cases $dtype:expr, $T:ident, $body:expr; $($variant:ident $type:ty),*) => {
         match $dtype {
@@ -68,7 +71,7 @@ macro_rules! with_element {
 impl DType {
     /// Whether it is a floating-point type.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64 | Self::F8e4m3 | Self::F8e5m2)
     }
 }
 

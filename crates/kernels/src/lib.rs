@@ -6,6 +6,7 @@
 mod arithmetic;
 mod copy;
 mod element;
+mod fp8;
 mod isa;
 mod one_way;
 mod reducer;
@@ -13,6 +14,7 @@ mod tree;
 
 pub use copy::{Stores, copy, prefetch, prefetch_for_write};
 pub use element::{DType, Element, Op};
+pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use isa::{Isa, is_amd};
 pub use one_way::OneWayWriter;

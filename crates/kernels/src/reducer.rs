@@ -2,6 +2,7 @@
 
 use std::mem::MaybeUninit;
 
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 use crate::arithmetic::{And, Avg, Max, Min, Or, Prod, Sum, Xor};
@@ -113,6 +114,8 @@ impl Reducer {
             DType::Bf16 => float!(bf16, f32),
             DType::F32 => float!(f32, f32),
             DType::F64 => float!(f64, f64),
+            DType::F8e4m3 => float!(F8E4M3, f32),
+            DType::F8e5m2 => float!(F8E5M2, f32),
         };
         Some(Self { kernels, element: dtype.size(), accumulator, averages: op == Op::Avg })
     }

@@ -3,7 +3,8 @@
 use fastrand::Rng;
 use strum::VariantArray;
 use tutti_kernels::{
-    DType, Element, Isa, OneWayWriter, Op, Reducer, Span, Stores, bf16, copy, f16, with_element,
+    DType, Element, F8E4M3, F8E5M2, Isa, OneWayWriter, Op, Reducer, Span, Stores, bf16, copy, f16,
+    with_element,
 };
 
 trait Reference: Element + std::fmt::Debug {
@@ -67,14 +68,18 @@ macro_rules! floats {
             }
 
             fn same(self, other: Self) -> bool {
-                self.to_bits() == other.to_bits() || self.is_nan() && other.is_nan()
+                self.to_bits() == other.to_bits() || <$sum>::from(self).is_nan() && <$sum>::from(other).is_nan()
             }
         }
     )*};
 }
 
 integers!(i8, u8, i16, u16, i32, u32, i64, u64);
-floats!(f16: f32, f16::from_f32; bf16: f32, bf16::from_f32; f32: f32, f32::from; f64: f64, f64::from);
+floats!(f16: f32, f16::from_f32; bf16: f32, bf16::from_f32; f32: f32, f32::from; f64: f64, f64::from;
+F8E4M3: f32, F8E4M3::from_f32; F8E5M2: f32, |value: f32| match value.is_infinite() {
+    true => F8E5M2::from_bits((f16::from_f32(value).to_bits() >> 8) as u8),
+    false => F8E5M2::from_f32(value),
+});
 
 fn span<T>(elements: &mut [T]) -> Span {
     Span::new(elements.as_mut_ptr().cast())

@@ -27,7 +27,7 @@ pub(crate) struct Value {
     pub contributions: u32,
     /// For an input, its block within the input buffer.
     pub input_block: Option<u32>,
-    /// For an input of a late half that is on a shelf, its index there.
+    /// For a result of an early half, or an input of a late half that is on a shelf, its index there.
     pub kept: Option<u32>,
     /// For a result, its block within the output buffer.
     pub output_block: Option<u32>,
@@ -81,6 +81,16 @@ impl Flow {
             }
         }
     }
+
+    /// Adds a copy of a value on the same rank.
+    pub fn push_copy(&mut self, id: ValueId) -> &mut Value {
+        let start = self.operands.len() as u32;
+        self.operands.push(id);
+        let copy =
+            Value { input_block: None, operands: start..start + 1, ..self.values[id as usize].clone() };
+        self.values.push_mut(copy)
+    }
+
     pub fn operands(&self, value: &Value) -> &[ValueId] {
         &self.operands[value.operands.start as usize..value.operands.end as usize]
     }

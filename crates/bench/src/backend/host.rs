@@ -21,9 +21,13 @@ struct OnHost<'a, T, Call> {
 }
 
 impl<T, Call: FnMut(&[T], &mut [T]) -> Result<()>> Contender<T> for OnHost<'_, T, Call> {
-    fn access(&mut self, work: &mut dyn FnMut(&mut [T], &mut [T])) -> Result<()> {
-        work(&mut self.input, &mut self.output);
+    fn fill(&mut self, write: &mut dyn FnMut(&mut [T], &mut [T])) -> Result<()> {
+        write(&mut self.input, &mut self.output);
         Ok(())
+    }
+
+    fn output(&mut self) -> Result<&mut [T]> {
+        Ok(&mut self.output)
     }
 
     fn run(&mut self, calls: usize) -> Result<()> {

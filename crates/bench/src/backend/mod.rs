@@ -9,12 +9,17 @@ use tutti_vendor::mpi::Mpi;
 use crate::Result;
 use crate::config::{Algo, Backend, Case, Config, Memory};
 use crate::data::Number;
-use gpu::Gpu;
+use gpu::{Gpu, Member};
 
 /// One library, ready to run one case on its own buffers.
 pub(crate) trait Contender<T> {
-    /// Lets `work` read and write the input and the output.
-    fn access(&mut self, work: &mut dyn FnMut(&mut [T], &mut [T])) -> Result<()>;
+    /// Lets `write` change the input and the output.
+    fn fill(&mut self, write: &mut dyn FnMut(&mut [T], &mut [T])) -> Result<()>;
+    fn output(&mut self) -> Result<&mut [T]>;
+    /// Does what is needed to `run` so many calls, and is not to be timed.
+    fn prepare(&mut self, _calls: usize) -> Result<()> {
+        Ok(())
+    }
     /// Makes the call so many times, back to back, and returns when they have all ended.
     fn run(&mut self, calls: usize) -> Result<()>;
     /// The algorithm and the kind of transfer of the last call, where the library tells.
@@ -24,24 +29,27 @@ pub(crate) trait Contender<T> {
 /// The libraries of a run.
 pub(crate) struct Libraries<'a> {
     pub comm: &'a Communicator,
-    ordinary: Option<Communicator>,
+    /// The same ranks, with no regard for late ones.
+    ordinary: Option<&'a Communicator>,
     pub mpi: Option<&'static Mpi>,
-    pub gpu: Option<Gpu<'a>>,
+    pub gpu: Option<Gpu>,
+    /// For the two communicators, where their back end runs on the GPU.
+    members: [Option<Member<'a>>; 2],
 }
 
 impl<'a> Libraries<'a> {
-    pub fn open(comm: &'a Communicator, config: &Config) -> Result<Self> {
+    pub fn open(comm: &'a Communicator, ordinary: Option<&'a Communicator>, config: &Config) -> Result<Self> {
         let mpi = config.open_mpi()?;
-        let gpu = (config.memory == Memory::Cuda).then(|| Gpu::open(comm)).transpose()?;
-        let ordinary =
-            config.backends.contains(&Backend::Ordinary).then(|| comm.split(0, comm.rank())).transpose()?;
         ordinary.iter().try_for_each(|ordinary| ordinary.expect_late(LateRanks::Ignore))?;
         // An algorithm that is made for late ranks is told them, as its authors do.
         let known: Option<Vec<_>> = config.late.iter().map(|late| late.rank).collect();
         if let (Some(Algo::BuiltIn(_)), Some(known @ [_, ..])) = (&config.algo, known.as_deref()) {
             comm.expect_late(LateRanks::Known(known.into()))?;
         }
-        Ok(Self { comm, ordinary, mpi, gpu })
+        let gpu = config.memory.is_on_gpu().then(|| Gpu::open(comm, config)).transpose()?;
+        let join = |comm: Option<_>| gpu.as_ref().zip(comm).map(|(gpu, comm)| gpu.join(comm)).transpose();
+        let members = [join(config.backends.contains(&Backend::Tutti).then_some(comm))?, join(ordinary)?];
+        Ok(Self { comm, ordinary, mpi, gpu, members })
     }
 
     pub fn contender<T: Number>(
@@ -50,21 +58,22 @@ impl<'a> Libraries<'a> {
         case: Case,
         config: &Config,
     ) -> Result<Box<dyn Contender<T> + '_>> {
-        let (comm, shared) = (self.comm, config.memory == Memory::Shared);
-        if let (Backend::Mpi, Some(mpi)) = (backend, &self.mpi) {
-            return host::mpi(mpi, case, shared);
+        let shared = config.memory == Memory::Shared;
+        if let (Backend::Mpi, Some(mpi)) = (backend, self.mpi) {
+            return self.gpu.as_ref().map_or_else(|| host::mpi(mpi, case, shared), |gpu| gpu.mpi(mpi, case));
         }
-        if let (Backend::Ordinary, Some(ordinary)) = (backend, &self.ordinary) {
-            return host::tutti(ordinary, case, shared, false);
-        }
-        match &config.algo {
+        let (comm, member, algo) = match (backend, self.ordinary) {
+            (Backend::Ordinary, Some(ordinary)) => (ordinary, &self.members[1], None),
+            _ => (self.comm, &self.members[0], config.algo.as_ref()),
+        };
+        match algo {
             Some(Algo::BuiltIn(algorithm)) => comm.use_algorithm(case.kind(), *algorithm)?,
             Some(Algo::Schedule(schedule)) => comm.use_schedule(schedule.clone())?,
             None => {}
         }
-        match &self.gpu {
-            Some(gpu) => gpu.contender(case),
-            None => host::tutti(comm, case, shared, config.algo.is_some()),
+        match self.gpu.as_ref().zip(member.as_ref()) {
+            Some((gpu, member)) => gpu.tutti(member, case, config),
+            None => host::tutti(comm, case, shared, algo.is_some()),
         }
     }
 }

@@ -35,7 +35,7 @@ use background::Background;
 /// A plain name such as [`allreduce`](Self::allreduce) works in place, and its twin such as
 /// [`allreduce_into`](Self::allreduce_into) leaves the input alone. Ranks may mix the two.
 pub struct Communicator {
-    mailbox: Arc<Mailbox>,
+    pub(crate) mailbox: Arc<Mailbox>,
     /// Away while non-blocking calls are under way.
     engine: RefCell<Option<Box<Engine>>>,
     background: OnceCell<Arc<Background>>,
@@ -144,6 +144,11 @@ impl Communicator {
         self.group().size()
     }
 
+    /// This rank's number among those that share memory with it, from 0.
+    pub fn local_rank(&self) -> usize {
+        self.group().seat
+    }
+
     /// The settings in force.
     pub fn settings(&self) -> &Settings {
         &self.group().settings
@@ -222,12 +227,6 @@ impl Communicator {
         self.with_engine(|engine| Ok(engine.last_route())).ok()?
     }
 
-    /// The schedule that a call with blocks of `count` elements would use, if ranks could address
-    /// each other's buffers. Executors for other kinds of memory start from this.
-    pub fn schedule_for(&self, kind: Kind, root: usize, dtype: DType, count: usize) -> Result<Arc<Verified>> {
-        self.with_engine(|engine| engine.direct_schedule(&Call { root, ..Call::new(kind, dtype, count) }))
-    }
-
     /// The number of collective calls so far, by which errors name a call.
     pub fn calls_made(&self) -> u64 {
         self.with_engine(|engine| Ok(engine.sequence())).unwrap_or_default()
@@ -298,7 +297,7 @@ impl Communicator {
         })
     }
 
-    fn choose(&self, kind: Kind, source: Option<Source>) -> Result<()> {
+    pub(crate) fn choose(&self, kind: Kind, source: Option<Source>) -> Result<()> {
         self.with_engine(|engine| {
             engine.steer(kind, |selector| selector.choose(kind, source));
             Ok(())
@@ -312,7 +311,7 @@ impl Communicator {
 
     /// Waits for the non-blocking calls before this one, which keeps all calls in order.
     #[inline]
-    fn with_engine<R>(&self, work: impl FnOnce(&mut Engine) -> Result<R>) -> Result<R> {
+    pub(crate) fn with_engine<R>(&self, work: impl FnOnce(&mut Engine) -> Result<R>) -> Result<R> {
         let mut engine = self.engine.borrow_mut();
         let engine = match &mut *engine {
             Some(engine) => engine,
@@ -324,13 +323,19 @@ impl Communicator {
     /// Fails the group over a wrong argument. If the call were only skipped, the peers would pair
     /// theirs with this rank's next one.
     #[cold]
-    fn refuse(&self, problem: String) -> Error {
+    pub(crate) fn refuse(&self, problem: String) -> Error {
         self.group().fail(self.with_engine(|_| Ok(Error::Invalid(problem))).unwrap_or_else(|error| error))
     }
 
     /// Runs a call that leaves its input alone.
     #[inline]
-    fn run_into<T: Element>(&self, call: Call, counts: Counts, input: &[T], output: &mut [T]) -> Result<()> {
+    pub(crate) fn run_into<T: Element>(
+        &self,
+        call: Call,
+        counts: Counts,
+        input: &[T],
+        output: &mut [T],
+    ) -> Result<()> {
         let buffers = Buffers {
             input: input.as_ptr().cast_mut().cast(),
             output: output.as_mut_ptr().cast(),

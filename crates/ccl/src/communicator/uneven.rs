@@ -113,12 +113,11 @@ impl Communicator {
 }
 
 fn uneven_call<T: Element>(kind: Kind, counts: &[usize]) -> Call {
-    let total = counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count));
-    Call { form: Form::Uneven, ..Call::new(kind, T::DTYPE, total) }
+    Call::with_counts(kind, T::DTYPE, Counts::Uneven(counts))
 }
 
 impl Communicator {
-    fn uneven<T: Element>(&self, kind: Kind, counts: &[usize]) -> Result<Call> {
+    pub(crate) fn uneven<T: Element>(&self, kind: Kind, counts: &[usize]) -> Result<Call> {
         if counts.len() != self.size() {
             let (ranks, given) = (self.size(), counts.len());
             return Err(
@@ -129,7 +128,11 @@ impl Communicator {
     }
 
     /// Gives every rank the counts of all pairs, by block id, once senders and receivers agree on them.
-    fn agree_on_counts<T: Element>(&self, send: &[usize], recv: &[usize]) -> Result<(Call, Counted<'_>)> {
+    pub(crate) fn agree_on_counts<T: Element>(
+        &self,
+        send: &[usize],
+        recv: &[usize],
+    ) -> Result<(Call, Counted<'_>)> {
         self.uneven::<T>(Kind::Alltoall, send)?;
         self.uneven::<T>(Kind::Alltoall, recv)?;
         let n = self.size();

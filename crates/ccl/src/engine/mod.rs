@@ -12,7 +12,7 @@ use rustc_hash::FxBuildHasher;
 use strum::VariantArray;
 use tutti_kernels::{Isa, Reducer};
 use tutti_schedule::plan::Counts;
-use tutti_schedule::{Collective, Kind, Verified};
+use tutti_schedule::{Collective, Kind};
 
 use crate::call::{Buffers, Call};
 use crate::late::{Poll, Runs};
@@ -123,15 +123,8 @@ impl Engine {
         Some(Route { algorithm: algorithm.clone(), transfer, late_ranks })
     }
 
-    pub fn direct_schedule(&mut self, call: &Call) -> Result<Arc<Verified>> {
-        let group = &self.mailbox.group;
-        let collective = Collective::rooted(call.kind, group.size(), call.root)?;
-        self.selector.direct_schedule(Task {
-            group,
-            call,
-            collective,
-            block_bytes: call.count.saturating_mul(call.dtype.size()),
-        })
+    pub fn selector(&mut self) -> &mut Selector {
+        &mut self.selector
     }
 
     /// Runs a collective. Any error fails the group, because the peers would wait for this call.

@@ -62,14 +62,16 @@ impl fmt::Display for Route {
 
 /// Where a schedule comes from.
 #[derive(Clone)]
-pub(crate) enum Source {
+pub enum Source {
+    /// An algorithm.
     BuiltIn(Recipe),
+    /// The caller.
     Custom(Arc<Verified>),
 }
 
 impl Source {
     /// A hash that is never 0 in its low bits, which stand for the default in a signature.
-    fn digest(&self) -> u64 {
+    pub fn digest(&self) -> u64 {
         match self {
             Self::BuiltIn(recipe) => recipe.digest(),
             Self::Custom(schedule) => schedule.fingerprint() | 1,
@@ -179,7 +181,7 @@ impl Selector {
 
     /// The caller's choice never applies to the library's own calls.
     #[inline]
-    fn chosen_for(&self, call: &Call) -> Option<&Source> {
+    pub fn chosen_for(&self, call: &Call) -> Option<&Source> {
         self.chosen[call.kind as usize].as_ref().filter(|_| matches!(call.form, Form::Even | Form::Uneven))
     }
 
@@ -189,7 +191,7 @@ impl Selector {
     }
 
     /// The algorithm that the model predicts to be fastest, with its cost.
-    fn predict(
+    pub fn predict(
         &mut self,
         Task { group, call, collective, block_bytes }: Task,
         model: &Model,
@@ -241,10 +243,13 @@ impl Selector {
         Ok(self.predict(task, &model)?.0)
     }
 
-    /// The schedule for ranks that address each other's memory directly.
-    pub fn direct_schedule(&mut self, task: Task) -> Result<Arc<Verified>> {
-        let source = self.on_one_host(task, Reach::Direct)?;
-        self.schedules.get((task.collective, source.digest()), || source.schedule(task.collective)).cloned()
+    /// A whole schedule, for an executor outside this crate.
+    pub fn schedule(&mut self, collective: Collective, source: &Source) -> Result<Arc<Verified>> {
+        self.schedules.get((collective, source.digest()), || source.schedule(collective)).cloned()
+    }
+
+    pub fn late_ranks(&self) -> &LateRanks {
+        &self.late_ranks
     }
 
     pub fn plan(&mut self, task: Task, reach: Reach, in_place: bool) -> Result<Arc<NamedPlan>> {

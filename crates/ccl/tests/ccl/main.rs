@@ -3,6 +3,7 @@
 mod allocations;
 mod failures;
 mod hosts;
+#[path = "../../../../tests/support/job.rs"]
 mod job;
 mod late;
 mod messages;

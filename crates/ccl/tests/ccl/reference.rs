@@ -6,7 +6,9 @@ use std::ops::DerefMut;
 use fastrand::Rng;
 use strum::VariantArray;
 use tutti_ccl::schedule::Collective;
-use tutti_ccl::{Algorithm, Communicator, DType, Element, Kind, Op, Result, bf16, f16, with_element};
+use tutti_ccl::{
+    Algorithm, Communicator, DType, Element, F8E4M3, F8E5M2, Kind, Op, Result, bf16, f16, with_element,
+};
 
 use crate::random_schedule::random_schedule;
 
@@ -49,7 +51,8 @@ macro_rules! numbers {
 }
 
 numbers!(i8, u8, i16, u16, i32, u32, i64, u64;
-    f16: f32, f16::from_f32, bf16: f32, bf16::from_f32, f32: f32, std::convert::identity, f64: f64, std::convert::identity);
+    f16: f32, f16::from_f32, bf16: f32, bf16::from_f32, f32: f32, std::convert::identity, f64: f64, std::convert::identity,
+    F8E4M3: f32, F8E4M3::from_f32, F8E5M2: f32, F8E5M2::from_f32);
 
 fn reduce<T: Number>(op: Op, inputs: &[Vec<T>]) -> Vec<T> {
     let apply = |a: i128, b: i128| match op {

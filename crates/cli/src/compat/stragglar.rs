@@ -44,7 +44,8 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self) -> Result {
         let alone = Placement::from_env()?.is_none();
-        let job = Job { ranks: self.ranks.or(alone.then_some(RANKS)), threads: false, transport: None };
+        let job =
+            Job { ranks: self.ranks.or(alone.then_some(RANKS)), threads: false, transports: Vec::new() };
         job.measure(|ranks| self.config(ranks), || Box::new(self.clone()))
     }
 
@@ -69,6 +70,7 @@ impl Arguments {
             })),
             iterations: Some(self.iters.get()),
             fresh: false,
+            graph: false,
             late: vec![Late { rank: Some(ranks - 1), delay }],
         })
     }

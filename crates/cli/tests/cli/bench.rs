@@ -75,7 +75,9 @@ fn a_bad_request_gets_one_message_and_status_2() {
         ("bench allreduce -n 2 --algo bruck", "there is no bruck allreduce"),
         ("bench allreduce -n 2 --algo rign", "unknown algorithm"),
         ("bench allreduce -n 2 --algo missing.json", "missing.json: No such file"),
-        ("bench allgather -n 2 --threads --memory cuda", "--memory cuda runs allreduce"),
+        ("bench allreduce -n 2 --graph", "--graph needs --memory cuda"),
+        ("bench allreduce -n 2 --transport nccl", "nccl needs --memory cuda"),
+        ("bench allreduce -n 2 --threads --transport tcp", "does not go with --transport tcp"),
         (&format!("run -n 2 -- {} bench allreduce -n 2", crate::TUTTI), "leave out -n"),
         ("bench allreduce --backend mpi", "needs ranks that mpirun started"),
         (&format!("run -n 3 -- {} bench allreduce --op xor", crate::TUTTI), "f32 is not an integer"),
@@ -87,13 +89,4 @@ fn a_bad_request_gets_one_message_and_status_2() {
             outcome.stderr
         );
     }
-}
-
-#[test]
-fn the_gpu_path_runs_or_says_that_there_is_no_gpu() {
-    let outcome = tutti("bench allreduce -n 4 --threads --memory cuda --sizes 4,1K,5M --format json");
-    if outcome.status == Some(2) && outcome.stderr.contains("GPU") {
-        return crate::skip::skip("gpu", outcome.stderr.trim());
-    }
-    assert_eq!(outcome.results().len(), 3);
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod clusters;
+mod gpu;
 mod late;
 mod mpi;
 mod msccl;
@@ -12,6 +13,8 @@ mod schedules;
 mod simulate;
 #[path = "../../../../tests/support/skip.rs"]
 mod skip;
+#[path = "../../../../tests/support/stand_in/mod.rs"]
+mod stand_in;
 mod synth;
 
 use std::process::Command;

@@ -18,7 +18,8 @@ pub enum Counts<'a> {
 }
 
 impl Counts<'_> {
-    fn of(self, block_id: usize) -> usize {
+    /// The count of the block with this id.
+    pub fn of(self, block_id: usize) -> usize {
         match self {
             Self::Even(count) => count,
             Self::Uneven(counts) => counts[block_id],

@@ -18,15 +18,15 @@ fn mark_after(step: u32) -> u32 {
 
 /// What lowering decides about one value.
 #[derive(Default, Clone)]
-struct Fate {
+pub(super) struct Fate {
     /// The values made from it that some output needs.
     readers: u32,
     /// Whether it is a sum to which more is added.
-    partial: bool,
+    pub partial: bool,
     /// Whether the rank that holds its operand writes it.
     pushed: bool,
     /// For an input of an in-place call, the result that takes its memory.
-    replaced_by: Option<ValueId>,
+    pub replaced_by: Option<ValueId>,
     /// Who reads it where it is not in a caller's buffer.
     audience: Audience,
     /// Its slot in its rank's stage or, if `lane_to` is set, in the lane to that rank.
@@ -42,7 +42,7 @@ enum Audience {
     Several,
 }
 
-struct Lowering<'a> {
+pub(super) struct Lowering<'a> {
     flow: &'a Flow,
     access: Access,
     fates: Vec<Fate>,
@@ -80,6 +80,23 @@ impl Plan {
         Self { shelf: schedule.shelf(rank), ..Self::of_flow(schedule, &flow, rank, access, in_place) }
     }
 
+    /// The early half, which ends with the shelves filled. It writes no buffer, so it serves in-place calls too.
+    pub fn lower_early_half(schedule: &Verified, rank: usize) -> Self {
+        let mut flow = schedule.flow.clone();
+        flow.values.iter_mut().for_each(|value| value.output_block = None);
+        for (index, kept) in schedule.shelves.iter().flat_map(|shelf| (0..).zip(&shelf.0)) {
+            let value = match flow.values[kept.value as usize].input_block {
+                Some(_) => flow.push_copy(kept.value),
+                None => &mut flow.values[kept.value as usize],
+            };
+            (value.kept, value.output_block) = (Some(index), Some(0));
+        }
+        Self {
+            shelf: schedule.shelf(rank),
+            ..Self::of_flow(schedule, &flow, rank, Access::ReadInputs, false)
+        }
+    }
+
     fn of_flow(schedule: &Verified, flow: &Flow, rank: usize, access: Access, in_place: bool) -> Self {
         let lowering = Lowering::new(schedule, flow, access, in_place);
         let lanes = &lowering.lane_slots;
@@ -101,7 +118,7 @@ impl Plan {
 }
 
 impl<'a> Lowering<'a> {
-    fn new(schedule: &Verified, flow: &'a Flow, access: Access, in_place: bool) -> Self {
+    pub fn new(schedule: &Verified, flow: &'a Flow, access: Access, in_place: bool) -> Self {
         let ranks = schedule.collective.ranks();
         let mut lowering = Self {
             flow,
@@ -121,30 +138,31 @@ impl<'a> Lowering<'a> {
         lowering
     }
 
-    fn value(&self, id: ValueId) -> &'a Value {
+    pub fn value(&self, id: ValueId) -> &'a Value {
         &self.flow.values[id as usize]
     }
 
-    fn fate(&self, id: ValueId) -> &Fate {
+    pub fn fate(&self, id: ValueId) -> &Fate {
         &self.fates[id as usize]
     }
 
-    fn ids(&self) -> std::ops::Range<ValueId> {
+    pub fn ids(&self) -> std::ops::Range<ValueId> {
         0..self.flow.values.len() as ValueId
     }
 
-    fn operands(&self, id: ValueId) -> &'a [ValueId] {
+    pub fn operands(&self, id: ValueId) -> &'a [ValueId] {
         self.flow.operands(self.value(id))
     }
 
-    fn is_needed(&self, id: ValueId) -> bool {
+    pub fn is_needed(&self, id: ValueId) -> bool {
         self.fate(id).readers > 0 || self.value(id).output_block.is_some()
     }
 
     fn count_readers(&mut self) {
         for id in self.ids().rev() {
             if self.is_needed(id) {
-                let adds_more = self.operands(id).len() > 1 || self.fate(id).partial;
+                let adds_more =
+                    self.operands(id).len() > 1 || self.fate(id).partial || self.value(id).kept.is_some();
                 for &operand in self.operands(id) {
                     let is_sum = self.value(operand).contributions > 1;
                     let fate = &mut self.fates[operand as usize];
@@ -210,7 +228,7 @@ impl<'a> Lowering<'a> {
         self.output_place(id).filter(|_| reachable && !fate.partial)
     }
 
-    fn input_place(&self, id: ValueId) -> Option<Place> {
+    pub fn input_place(&self, id: ValueId) -> Option<Place> {
         let value = self.value(id);
         let (area, index) =
             value.kept.map_or((Area::Input, value.input_block?), |index| (Area::Shelf, index));
@@ -233,9 +251,11 @@ impl<'a> Lowering<'a> {
         })
     }
 
-    fn output_place(&self, id: ValueId) -> Option<Place> {
+    pub fn output_place(&self, id: ValueId) -> Option<Place> {
         let value = self.value(id);
-        value.output_block.map(|index| Place { rank: value.rank, area: Area::Output, index, partial: false })
+        let (area, index) =
+            value.kept.map_or((Area::Output, value.output_block?), |index| (Area::Shelf, index));
+        Some(Place { rank: value.rank, area, index, partial: area == Area::Shelf && value.contributions > 1 })
     }
 
     fn find_audiences(&mut self) {

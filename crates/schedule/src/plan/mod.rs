@@ -13,6 +13,7 @@
 //! read, and a cache line that crosses between their cores carries data both ways.
 
 mod bind;
+pub mod exchange;
 mod lower;
 pub mod relay;
 mod shelf;

@@ -1,5 +1,6 @@
 //! Tests of schedules, from generating to lowering.
 
+mod exchanges;
 mod files;
 mod generators;
 mod late;

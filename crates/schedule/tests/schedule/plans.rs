@@ -35,6 +35,22 @@ struct Simulation {
 }
 
 impl Simulation {
+    fn new(collective: Collective, in_place: bool) -> Self {
+        let n = collective.ranks();
+        let clocks = (0..n).map(|rank| (0..n).map(|other| usize::from(other == rank)).collect()).collect();
+        Self { collective, in_place, memory: HashMap::new(), clocks, marks: vec![Vec::new(); n] }
+    }
+
+    fn finish(&mut self, plans: &[Plan]) {
+        let mut tasks: Vec<_> = plans.iter().map(|plan| plan.tasks.iter().peekable()).collect();
+        while (0..plans.len())
+            .filter(|&rank| tasks[rank].next_if(|task| self.try_task(rank, task)).is_some())
+            .count()
+            > 0
+        {}
+        assert!(tasks.iter_mut().all(|tasks| tasks.peek().is_none()), "deadlock");
+    }
+
     fn address(&self, viewer: usize, place: &Place, chunk: u32) -> Address {
         let (rank, index) = (place.rank as usize, place.index as usize);
         match (place.area, self.collective.alias(rank, index).filter(|_| self.in_place)) {
@@ -124,9 +140,7 @@ fn simulate(schedule: &Verified, access: Access, in_place: bool, late_half: bool
     let (collective, n) = (schedule.collective, schedule.collective.ranks());
     let lower = if late_half { Plan::lower_late_half } else { Plan::lower };
     let plans: Vec<_> = (0..n).map(|rank| lower(schedule, rank, access, in_place)).collect();
-    let clocks = (0..n).map(|rank| (0..n).map(|other| usize::from(other == rank)).collect()).collect();
-    let mut run =
-        Simulation { collective, in_place, memory: HashMap::new(), clocks, marks: vec![Vec::new(); n] };
+    let mut run = Simulation::new(collective, in_place);
     let pieces = |blocks: usize| {
         (0..blocks).flat_map(|block| (0..schedule.chunks as u32).map(move |chunk| (block, chunk)))
     };
@@ -156,9 +170,7 @@ fn simulate(schedule: &Verified, access: Access, in_place: bool, late_half: bool
         }
     }
 
-    let mut tasks: Vec<_> = plans.iter().map(|plan| plan.tasks.iter().peekable()).collect();
-    while (0..n).filter(|&rank| tasks[rank].next_if(|task| run.try_task(rank, task)).is_some()).count() > 0 {}
-    assert!(tasks.iter_mut().all(|tasks| tasks.peek().is_none()), "deadlock");
+    run.finish(&plans);
 
     for (&(owner, area, peer, ..), cell) in &run.memory {
         let seen_by = |rank: usize, &(by, time): &(usize, usize)| run.clocks[rank][by] >= time;
@@ -212,6 +224,37 @@ fn so_are_those_for_any_late_ranks() {
             .with_late(&late)
             .generate(Collective::new(Kind::Allreduce, ranks).unwrap());
         simulate_all_ways(&schedule.unwrap().verify().unwrap());
+    }
+}
+
+#[test]
+fn an_early_half_fills_the_shelves_and_touches_no_late_rank_or_output() {
+    for (algorithm, late) in Algorithm::all_for(Kind::Allreduce)
+        .filter(|algorithm| algorithm.expects_late_ranks())
+        .flat_map(|algorithm| (0..7).map(move |late| (algorithm, late)))
+    {
+        let recipe = Recipe::from(algorithm).with_late(&[late]);
+        let schedule =
+            recipe.generate(Collective::new(Kind::Allreduce, 7).unwrap()).unwrap().verify().unwrap();
+        let plans: Vec<_> = (0..7).map(|rank| Plan::lower_early_half(&schedule, rank)).collect();
+        let mut run = Simulation::new(schedule.collective, false);
+        for (rank, chunk) in (0..7)
+            .filter(|&rank| rank != late)
+            .flat_map(|rank| (0..schedule.chunks as u32).map(move |chunk| (rank, chunk)))
+        {
+            run.memory.insert(
+                (rank, Area::Input, 0, 0, chunk),
+                Cell { value: Some((0, chunk, 1 << rank)), ..Cell::default() },
+            );
+        }
+        run.finish(&plans);
+        assert!(run.memory.keys().all(|&(owner, area, ..)| owner != late && area != Area::Output));
+        for (rank, plan) in plans.iter().enumerate() {
+            for (index, kept) in plan.shelf.0.iter().enumerate() {
+                let expected = (0, kept.chunk, ranks_in(&schedule, rank, kept));
+                assert_eq!(run.memory[&(rank, Area::Shelf, 0, index, 0)].value, Some(expected));
+            }
+        }
     }
 }
 

@@ -1,0 +1,63 @@
+//! The commands for device memory, on the stand-in for a GPU. `scripts/test_gpu` runs them on a real one.
+
+use std::process::Command;
+
+use crate::{Outcome, TUTTI, stand_in, tutti};
+
+fn on_gpus(gpus: usize, arguments: &str) -> Outcome {
+    let mut command = Command::new(TUTTI);
+    command.envs(stand_in::variables()).env("STAND_IN_GPUS", gpus.to_string());
+    Outcome::of(command.args(arguments.split_whitespace()))
+}
+
+#[test]
+fn every_collective_is_measured_by_every_transport() {
+    for (gpus, flags, transfer) in [
+        (1, "--threads --memory cuda", "zero-copy"),
+        (1, "--threads --memory cuda --graph", "zero-copy"),
+        (1, "--memory cuda", "windowed"),
+        (3, "--memory cuda --graph", "staged"),
+        (3, "--memory cuda-shared", "zero-copy"),
+        (3, "--memory cuda --transport nccl", "nccl"),
+        (1, "--memory cuda --transport tcp", "host"),
+    ] {
+        let results =
+            on_gpus(gpus, &format!("bench all -n 3 --sizes 12,100K --iters 2 --format json {flags}"))
+                .results();
+        assert_eq!((results.len(), &results[1]["transfer"]), (21, &transfer.into()), "{flags}");
+    }
+}
+
+#[test]
+fn a_late_rank_is_measured_beside_the_ordinary_call() {
+    let arguments = "bench allreduce -n 4 --threads --memory cuda --sizes 16M --late 1:300 --iters 1 --backend tutti,ordinary --format json";
+    let results = on_gpus(1, arguments).results();
+    assert_eq!([&results[0]["algo"], &results[1]["algo"]], ["two-hop", "two-shot"]);
+}
+
+#[test]
+fn with_no_gpu_the_error_says_so_once() {
+    for flags in ["", "--threads"] {
+        let outcome = on_gpus(0, &format!("bench allreduce -n 3 --memory cuda {flags}")).exits(2);
+        assert_eq!(outcome.stderr.matches("there is no GPU").count(), 1, "{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn the_doctor_lists_gpus_peer_access_and_nccl() {
+    let findings = on_gpus(2, "doctor --format json").exits(0).json();
+    let expected = ["0: Stand-in, 4 GiB; 1: Stand-in, 4 GiB", "between all", "2.14.0"];
+    assert_eq!(["gpus", "peer_access", "nccl"].map(|name| &findings[name]), expected);
+}
+
+#[test]
+fn an_exported_program_keeps_its_name_as_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("ring.json");
+    tutti(&format!("plan allreduce --algo ring -n 2 -o {}", file.display())).exits(0);
+    let text = std::fs::read_to_string(&file).unwrap().replacen("\"ring\"", r#""\"; evil(); //\n""#, 1);
+    std::fs::write(&file, text).unwrap();
+    let program = tutti(&format!("export {} --to cuda", file.display())).exits(0).stdout;
+    assert!(program.contains(r#"2 ranks: \042\073 evil\050\051\073 \057\057\012";"#), "{program}");
+    assert!(program.contains("void rank_1() {") && program.contains("  send_to(0, input(0, "), "{program}");
+}
