@@ -13,6 +13,7 @@ use crate::{Error, Result};
 
 /// A time is the median of this many batches.
 const BATCHES: usize = 15;
+const MOST_CALLS: usize = 1 << 16;
 const BATCH_TIME: Duration = Duration::from_millis(2);
 
 /// Runs the benchmark on this rank, and returns the number of wrong elements on all. Rank 0 passes a report.
@@ -105,8 +106,9 @@ impl Harness<'_> {
         let mut calls = 1;
         loop {
             let time = self.batch(contender, data, calls)?;
-            if time >= BATCH_TIME / 4 {
-                return Ok((calls as f64 * BATCH_TIME.div_duration_f64(time)).ceil() as usize);
+            // A graph may hold nothing for a call, which then takes no time.
+            if time >= BATCH_TIME / 4 || calls >= MOST_CALLS {
+                return Ok(MOST_CALLS.min((calls as f64 * BATCH_TIME.div_duration_f64(time)).ceil() as usize));
             }
             calls *= 4;
         }

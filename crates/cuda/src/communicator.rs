@@ -170,9 +170,7 @@ impl<'a> GpuCommunicator<'a> {
         let Ran { schedule, transfer, in_halves } = self.last.as_ref()?;
         let late = schedule.as_ref().and_then(|schedule| schedule.late.as_ref()).filter(|_| *in_halves);
         Some(Route {
-            algorithm: schedule
-                .as_ref()
-                .map_or_else(|| format!("{transfer}'s choice"), |schedule| schedule.name.clone()),
+            algorithm: schedule.as_ref().map_or_else(|| "default".into(), |schedule| schedule.name.clone()),
             transfer,
             late_ranks: late.map(|late| late.ranks.clone()).unwrap_or_default(),
         })
