@@ -19,8 +19,12 @@ struct bf16 {
   u16 bits;
   bf16() = default;
   __device__ explicit bf16(float value) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
     const u32 wide = same_bits<u32>(value);
     bits = value != value ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#endif
   }
   __device__ explicit operator float() const { return same_bits<float>(u32(bits) << 16); }
 };
