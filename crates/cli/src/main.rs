@@ -41,7 +41,7 @@ enum Command {
     Verify(schedules::Verify),
     /// Print or draw a schedule file step by step
     Show(schedules::Show),
-    /// Turn a schedule file into msccl's JSON or MSCCL XML, or back
+    /// Turn a schedule file into msccl's JSON, MSCCL XML or a CUDA program, or back
     Export(export::Arguments),
     /// Predict the time of algorithms or schedule files on a network
     Simulate(simulate::Arguments),
