@@ -4,7 +4,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::CUstream;
 use tutti_ccl::offload::{Offload, SharedWords};
 
 use crate::driver::{self, Pinned, WordOp};
@@ -71,7 +72,7 @@ impl Board {
         WordOp::Await(self.address() + 8 * index(seat, gate) as u64, value)
     }
 
-    pub fn enqueue(&self, stream: &CudaStream, ops: impl IntoIterator<Item = WordOp>) -> Result<()> {
+    pub fn enqueue(&self, stream: CUstream, ops: impl IntoIterator<Item = WordOp>) -> Result<()> {
         // SAFETY: the words are this board's, which the watchdog keeps until the stream has drained.
         unsafe { driver::enqueue_word_ops(stream, ops) }
     }

@@ -7,7 +7,7 @@ use cudarc::driver::CudaStream;
 use tutti_ccl::offload::{Call, Offload};
 use tutti_ccl::{Communicator, Element, GpuTransport, Op, Route, SingleCopy};
 
-use crate::driver::{self, Allocation};
+use crate::driver::Allocation;
 use crate::host::ViaHost;
 use crate::job::{Job, Ran};
 use crate::nccl::ViaNccl;
@@ -250,7 +250,7 @@ impl GpuCommunicator<'_> {
             choice: &self.comm.choice(&call)?,
             buffers: buffers.addresses(&call, collective, counts, self.comm.0.rank())?,
             in_place: matches!(buffers, RawBuffers::InPlace(..)),
-            capture: driver::capture_of(&self.stream)?,
+            stream: &self.stream,
             sequence: self.sequence,
             handle: self.handle,
         };

@@ -31,7 +31,12 @@ pub fn open_device(ordinal: usize) -> Result<Arc<CudaContext>> {
 
 /// Opens this rank's GPU: the ranks of a host take its visible GPUs in turn.
 pub fn open_device_for(comm: &Communicator) -> Result<Arc<CudaContext>> {
-    open_device(comm.local_rank() % device_count()?)
+    open_device_in_turn(comm.local_rank())
+}
+
+/// The same for the rank with this number on its host, before there is a communicator.
+pub fn open_device_in_turn(local_rank: usize) -> Result<Arc<CudaContext>> {
+    open_device(local_rank % device_count()?)
 }
 
 /// What this host offers, for `tutti doctor`. Each field is a sentence for people.

@@ -9,18 +9,11 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, result};
 use crate::Result;
 
 /// The id of the capture that a stream is in, or 0.
-pub(crate) fn capture_of(stream: &CudaStream) -> Result<u64> {
+pub(crate) fn capture_of(stream: sys::CUstream) -> Result<u64> {
     let (mut status, mut id) = (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
-    // SAFETY: the stream is valid, and the pointers are null or to locals.
+    // SAFETY: the stream is that of a rank in a call, and the pointers are null or to locals.
     unsafe {
-        sys::cuStreamGetCaptureInfo_v2(
-            stream.cu_stream(),
-            &mut status,
-            &mut id,
-            null_mut(),
-            null_mut(),
-            null_mut(),
-        )
+        sys::cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, null_mut(), null_mut(), null_mut())
     }
     .result()?;
     Ok(if status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE { 0 } else { id + 1 })
@@ -64,7 +57,7 @@ pub(crate) enum WordOp {
 /// # Safety
 /// The words must stay mapped until the stream has passed them.
 pub(crate) unsafe fn enqueue_word_ops(
-    stream: &CudaStream,
+    stream: sys::CUstream,
     ops: impl IntoIterator<Item = WordOp>,
 ) -> Result<()> {
     let encode = |op| {
@@ -86,8 +79,7 @@ pub(crate) unsafe fn enqueue_word_ops(
     };
     let mut ops: Vec<_> = ops.into_iter().map(encode).collect();
     // SAFETY: the caller's promise, and the driver copies the list.
-    Ok(unsafe { sys::cuStreamBatchMemOp_v2(stream.cu_stream(), ops.len() as u32, ops.as_mut_ptr(), 0) }
-        .result()?)
+    Ok(unsafe { sys::cuStreamBatchMemOp_v2(stream, ops.len() as u32, ops.as_mut_ptr(), 0) }.result()?)
 }
 
 /// Device memory that is used on one stream, and freed in its order.
@@ -169,10 +161,9 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         _ = self.context.bind_to_thread();
+        let start = std::ptr::with_exposed_provenance_mut(self.start);
         // SAFETY: the memory was registered in `new`.
-        beside_captures(|| {
-            _ = unsafe { sys::cuMemHostUnregister(std::ptr::with_exposed_provenance_mut(self.start)) }
-        });
+        beside_captures(|| _ = unsafe { sys::cuMemHostUnregister(start) });
     }
 }
 

@@ -154,7 +154,7 @@ impl ViaHost {
 
     unsafe fn send_out(&mut self, job: &Job, window: usize, slice: &Slice) -> Result<()> {
         let Job { call, collective, choice, .. } = *job;
-        let (counts, recurs, worker) = (slice.counts.clone(), job.capture != 0, self.worker.clone());
+        let (counts, recurs, worker) = (slice.counts.clone(), job.is_captured()?, self.worker.clone());
         let order = Arc::new(Order {
             call: *call,
             collective,
@@ -184,7 +184,7 @@ impl ViaHost {
             job.comm.barrier()?;
         }
         self.board.enqueue(
-            &self.stream,
+            self.stream.cu_stream(),
             [self.board.wait(window, Word::Released, 1), self.board.write(window, Word::Released, 0)],
         )?;
         // SAFETY: the caller's promise, and the worker has finished with the window.

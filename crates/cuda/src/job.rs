@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use cudarc::driver::CudaStream;
 use tutti_ccl::LateRanks;
 use tutti_ccl::offload::{Attendance, Call, Choice, NOTE_WORDS, Offload, Source};
 use tutti_ccl::schedule::plan::Counts;
 use tutti_ccl::schedule::{Collective, Verified};
 
-use crate::Result;
+use crate::{Result, driver};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Job<'a> {
@@ -19,8 +20,7 @@ pub(crate) struct Job<'a> {
     /// The addresses of the input and the output.
     pub buffers: [u64; 2],
     pub in_place: bool,
-    /// The capture that the stream is in, or 0.
-    pub capture: u64,
+    pub stream: &'a CudaStream,
     /// Which of the handle's calls it is, from 1.
     pub sequence: u64,
     /// The same on all ranks for the handles that belong together.
@@ -53,6 +53,11 @@ impl OwnedCounts {
 impl Job<'_> {
     pub fn rank(&self) -> usize {
         self.comm.0.rank()
+    }
+
+    /// Asks the driver. A rank that launches nothing should not, as that takes its stream from the launcher's cache.
+    pub fn is_captured(&self) -> Result<bool> {
+        Ok(driver::capture_of(self.stream.cu_stream())? != 0)
     }
 
     /// The bytes in the largest buffer of any rank, if all blocks were like the largest.

@@ -74,8 +74,8 @@ impl Watchdog {
     /// Frees `estate` once the stream has drained. If it has, this waits briefly for that, so that a
     /// process which goes on to exit does not tear the driver down under the thread.
     pub fn bequeath(&self, stream: Arc<CudaStream>, estate: Box<dyn Send>) {
-        let is_idle =
-            driver::capture_of(&stream).is_ok_and(|capture| capture == 0) && driver::is_idle(&stream);
+        let is_idle = driver::capture_of(stream.cu_stream()).is_ok_and(|capture| capture == 0)
+            && driver::is_idle(&stream);
         if self.bequest.send((stream, estate)).is_ok() && is_idle {
             _ = self.ended.recv_timeout(Duration::from_secs(2));
         }
@@ -117,7 +117,8 @@ impl Watch {
         };
         // The caller may go on using the stream, so only what is in it now counts.
         let is_captured = || {
-            stream.context().bind_to_thread().is_ok() && driver::capture_of(&stream).is_ok_and(|id| id != 0)
+            stream.context().bind_to_thread().is_ok()
+                && driver::capture_of(stream.cu_stream()).is_ok_and(|id| id != 0)
         };
         while is_captured() {
             std::thread::sleep(TICK);

@@ -37,6 +37,8 @@ pub struct Placement {
     pub job: String,
     /// What started it.
     pub launcher: Launcher,
+    /// Its number among the ranks of its host, if the launcher tells.
+    pub local_rank: Option<usize>,
     pub(crate) venue: Venue,
 }
 
@@ -46,6 +48,7 @@ struct Family {
     signs: &'static [&'static str],
     rank: &'static str,
     size: &'static str,
+    local_rank: Option<&'static str>,
     local_size: Option<&'static str>,
     /// Together these tell the job from any other.
     identity: &'static [&'static str],
@@ -58,6 +61,7 @@ const FAMILIES: [Family; 6] = [
         signs: &["TUTTI_RANK", "TUTTI_WORLD_SIZE"],
         rank: "TUTTI_RANK",
         size: "TUTTI_WORLD_SIZE",
+        local_rank: None,
         local_size: None,
         identity: &["TUTTI_ADDR", "TUTTI_JOB"],
     },
@@ -66,6 +70,7 @@ const FAMILIES: [Family; 6] = [
         signs: &["TORCHELASTIC_RUN_ID"],
         rank: "RANK",
         size: "WORLD_SIZE",
+        local_rank: Some("LOCAL_RANK"),
         local_size: Some("LOCAL_WORLD_SIZE"),
         identity: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
     },
@@ -74,6 +79,7 @@ const FAMILIES: [Family; 6] = [
         signs: &["OMPI_COMM_WORLD_RANK"],
         rank: "OMPI_COMM_WORLD_RANK",
         size: "OMPI_COMM_WORLD_SIZE",
+        local_rank: Some("OMPI_COMM_WORLD_LOCAL_RANK"),
         local_size: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
         identity: &["PMIX_NAMESPACE", "PMIX_SERVER_URI2"],
     },
@@ -82,6 +88,7 @@ const FAMILIES: [Family; 6] = [
         signs: &["MPI_LOCALNRANKS"],
         rank: "PMI_RANK",
         size: "PMI_SIZE",
+        local_rank: Some("MPI_LOCALRANKID"),
         local_size: Some("MPI_LOCALNRANKS"),
         identity: &[],
     },
@@ -91,6 +98,7 @@ const FAMILIES: [Family; 6] = [
         signs: &["SLURM_STEP_NUM_TASKS"],
         rank: "SLURM_PROCID",
         size: "SLURM_STEP_NUM_TASKS",
+        local_rank: Some("SLURM_LOCALID"),
         local_size: None,
         identity: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
     },
@@ -100,6 +108,7 @@ const FAMILIES: [Family; 6] = [
         signs: &["WORLD_SIZE"],
         rank: "RANK",
         size: "WORLD_SIZE",
+        local_rank: Some("LOCAL_RANK"),
         local_size: None,
         identity: &["MASTER_ADDR", "MASTER_PORT"],
     },
@@ -108,7 +117,7 @@ const FAMILIES: [Family; 6] = [
 impl Placement {
     /// A place in a job on this host that the program sets up itself.
     pub fn new(rank: usize, size: usize, job: impl Into<String>) -> Self {
-        Self { rank, size, job: job.into(), launcher: Launcher::Tutti, venue: Venue::Here }
+        Self { rank, size, job: job.into(), launcher: Launcher::Tutti, local_rank: None, venue: Venue::Here }
     }
 
     /// A place in a job whose rank 0 is at `address`, a `host:port`.
@@ -167,7 +176,8 @@ impl Placement {
                 family.rank
             )));
         }
-        Ok(Some(Self { rank, size, job, launcher, venue }))
+        let local_rank = family.local_rank.and_then(|name| number(name).ok());
+        Ok(Some(Self { rank, size, job, launcher, local_rank, venue }))
     }
 }
 

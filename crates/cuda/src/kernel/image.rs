@@ -187,8 +187,8 @@ impl Image {
             ..self.words[head]
         };
         self.longest = self.longest.max(pass.count);
-        // Blocks that come and go share out the memory's bandwidth best. Each takes a few packs a thread.
-        let packs = tuning(if pass.sources == 1 { "TP1" } else { "TP2" }, 4);
+        // Blocks that come and go share out the memory's bandwidth best. A thread needs a few loads in flight.
+        let packs = if operands.len() > 4 { 1 } else { 4 };
         self.segment_len = self.segment_len.max(packs * 16 * THREADS / self.variant.widths()[0]);
         Ok(())
     }
@@ -196,8 +196,4 @@ impl Image {
     pub fn end_program(&mut self) {
         self.programs.push(self.programs.last().map_or(0, |last| last.end)..self.words.len() as u32);
     }
-}
-
-fn tuning(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
 }

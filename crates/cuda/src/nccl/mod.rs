@@ -152,7 +152,7 @@ impl ViaNccl {
             .transpose()?;
         job.meet(&job.attendance(Default::default()), &mut self.all)?;
         let (stream, mut schedule) = (self.stream.cu_stream().cast(), None);
-        self.board.enqueue(&self.stream, [self.board.write(0, Word::Waiting, 1)])?;
+        self.board.enqueue(self.stream.cu_stream(), [self.board.write(0, Word::Waiting, 1)])?;
         if let Some(own) = own {
             // SAFETY: the caller's promise.
             self.link.call(job.comm, |comm| unsafe { comm.run(own, buffers, stream) })?;
@@ -170,7 +170,7 @@ impl ViaNccl {
                 Variant::of(job.call),
                 OwnedCounts::map(job.counts, |count| count),
             );
-            let script = self.scripts.get(key, job.capture != 0, |stream| {
+            let script = self.scripts.get(key, job.is_captured()?, |stream| {
                 if self.rounds.len() >= 256 {
                     self.rounds.clear();
                 }
@@ -203,7 +203,7 @@ impl ViaNccl {
                 }
             }
         }
-        self.board.enqueue(&self.stream, [self.board.write(0, Word::Waiting, 0)])?;
+        self.board.enqueue(self.stream.cu_stream(), [self.board.write(0, Word::Waiting, 0)])?;
         Ok(Ran { schedule, transfer: "nccl", in_halves: false })
     }
 }

@@ -152,7 +152,8 @@ impl Peers {
         let (board, poll, began) = (self.ties.board.clone(), self.polls, Instant::now());
         let (me, all) = (job.rank(), &mut [Attendance::default(); MAX_PEERS][..self.venue.ranks]);
         let everyone = u16::MAX >> (MAX_PEERS - all.len());
-        board.post(me, poll, own);
+        let note = Note { is_captured: job.is_captured()?.into(), ..*Note::of(own) };
+        board.post(me, poll, &job.attendance(bytemuck::cast(note)));
         let mut ahead: Option<Ahead> = None;
         loop {
             job.comm.0.check()?;
@@ -161,7 +162,8 @@ impl Peers {
             let is_overdue = waited > PATIENCE.min(self.venue.patience);
             if seen.poll != poll {
                 let late = watch.known.unwrap_or(everyone & !posted);
-                let is_alike = |rank: usize| all[rank][..2] == own[..2] && Note::of(&all[rank]).capture == 0;
+                let is_alike =
+                    |rank: usize| all[rank][..2] == own[..2] && Note::of(&all[rank]).is_captured == 0;
                 let is_ripe = match watch.known {
                     Some(_) => posted | late == everyone,
                     None => {
@@ -242,9 +244,9 @@ impl Peers {
             return Ok(());
         } else if me != launcher {
             let Self { ties, .. } = self;
-            let must_tell = done == 0 && !ties.by_events(launcher, me, all);
+            let must_tell = done == 0 && !ties.seating.share_context(launcher, me);
             return if must_tell {
-                ties.board.enqueue(&ties.stream, [ties.board.write(me, Word::Early, poll)])
+                ties.board.enqueue(ties.stream.cu_stream(), [ties.board.write(me, Word::Early, poll)])
             } else {
                 Ok(())
             };
@@ -262,7 +264,7 @@ impl Peers {
 
         let Self { ties, venue, .. } = &*self;
         let (board, mates) = (&ties.board, ahead.early(self.mates()));
-        let near = mates.clone().filter(|&mate| ties.by_events(me, mate, all));
+        let near = mates.clone().filter(|&mate| ties.seating.share_context(me, mate));
         let far =
             ranks_in(!ahead.late).filter(|&rank| rank < all.len() && !near.clone().any(|mate| mate == rank));
         ties.between_events(job.comm, near.clone(), || {
@@ -270,7 +272,7 @@ impl Peers {
                 let [before, after] = [1, 0].map(|value| [board.write(me, Word::Waiting, value)]);
                 let told = near.clone().map(|rank| board.write(rank, Word::Early, poll));
                 board.enqueue(
-                    &ties.stream,
+                    ties.stream.cu_stream(),
                     told.chain(before)
                         .chain(far.map(|rank| board.wait(rank, Word::Early, poll)))
                         .chain(after),

@@ -137,8 +137,8 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         _ = self.context.bind_to_thread();
-        // SAFETY: each was opened in `new`, and the owner of `self` has let its stream drain.
         driver::beside_captures(|| {
+            // SAFETY: each was opened in `new`, and the owner of `self` has let its stream drain.
             self.opened.iter().for_each(|&address| _ = unsafe { sys::cuIpcCloseMemHandle(address) })
         });
     }

@@ -46,7 +46,8 @@ pub(crate) fn random() -> u64 {
 #[repr(C)]
 struct Note {
     buffers: [u64; 2],
-    capture: u64,
+    /// Whether its stream is being captured. Only a rank that looks out for late ones tells.
+    is_captured: u64,
     /// A hash of its live registrations, and in the lowest bit whether it is in place.
     holdings: u64,
 }
@@ -147,11 +148,8 @@ impl Peers {
             self.in_use.push(shared);
             true
         });
-        let note = Note {
-            buffers: job.buffers,
-            capture: job.capture,
-            holdings: holdings << 1 | u64::from(job.in_place),
-        };
+        let note =
+            Note { buffers: job.buffers, is_captured: 0, holdings: holdings << 1 | u64::from(job.in_place) };
         // SAFETY: the caller's promise.
         let outcome = unsafe { self.meet_and_launch(job, &job.attendance(bytemuck::cast(note))) };
         self.in_use.clear();
@@ -199,19 +197,13 @@ impl Peers {
                 (Some(areas), Some(ahead)) => {
                     let rest = Part { work, areas, scope: Scope::ALL };
                     let launcher = ahead.launcher(self.mates());
-                    self.launch(job, function, all, launcher, &self.late_parts(job, &ahead, rest))?;
+                    self.launch(job, function, launcher, &self.late_parts(job, &ahead, rest))?;
                     return Ok(Ran { schedule: Some(ahead.schedule), transfer, in_halves: true });
                 }
-                _ if is_windowed => self.run_in_windows(job, function, all, work)?,
+                _ if is_windowed => self.run_in_windows(job, function, work)?,
                 _ => {
                     let areas = lent.unwrap_or_else(|| self.areas(|rank| Note::of(&all[rank]).buffers));
-                    self.launch(
-                        job,
-                        function,
-                        all,
-                        self.mates()[0],
-                        &[Part { work, areas, scope: Scope::ALL }],
-                    )?
+                    self.launch(job, function, self.mates()[0], &[Part { work, areas, scope: Scope::ALL }])?
                 }
             }
         }
@@ -244,14 +236,9 @@ impl Peers {
         (self.ties.seating.one_context || ranks.all(|rank| translate(rank).is_some())).then_some(areas)
     }
 
-    unsafe fn run_in_windows(
-        &mut self,
-        job: &Job,
-        function: Function,
-        all: &[Attendance],
-        work: Work,
-    ) -> Result<()> {
-        let (stream, start) = (self.ties.stream.clone(), kernel::arena_bytes(all.len(), self.venue.blocks));
+    unsafe fn run_in_windows(&mut self, job: &Job, function: Function, work: Work) -> Result<()> {
+        let (stream, start) =
+            (self.ties.stream.clone(), kernel::arena_bytes(self.venue.ranks, self.venue.blocks));
         let areas = self
             .areas(|rank| [start, start + WINDOW_BYTES].map(|offset| self.arenas.base(rank) + offset as u64));
         let [input, output, ..] = areas[job.rank()];
@@ -264,7 +251,7 @@ impl Peers {
             // SAFETY: the caller's promise, and a slice fits the windows, which no peer uses outside a launch.
             unsafe {
                 slice.copy(job, &stream, Area::Input, input)?;
-                self.launch(job, function, all, self.mates()[0], &[part])?;
+                self.launch(job, function, self.mates()[0], &[part])?;
                 slice.copy(job, &stream, Area::Output, output)?;
             }
         }
@@ -277,15 +264,14 @@ impl Peers {
         &mut self,
         job: &Job,
         function: Function,
-        all: &[Attendance],
         launcher: usize,
         parts: &[Part],
     ) -> Result<()> {
         let Self { ties, venue, lowerer, .. } = self;
         let seating = &ties.seating;
-        ties.around(job.comm, launcher, all, |is_gated| {
+        ties.around(job.comm, launcher, |is_captured, is_gated| {
             for Part { work, areas, scope } in parts {
-                let loaded = lowerer.load(*work, seating, job.capture != 0)?;
+                let loaded = lowerer.load(*work, seating, is_captured)?;
                 let loaded = loaded.as_ref().as_ref().expect("only an early half may have no image");
                 let visits_peers = !seating.is_one_launch() && !matches!(work.mode, Mode::Staged { .. });
                 let scope = Scope { heeds_alarm: is_gated || visits_peers, ..scope.clone() };

@@ -83,6 +83,10 @@ impl Seating {
         }
     }
 
+    pub fn share_context(&self, one: usize, other: usize) -> bool {
+        self.places[one].shares_context(&self.places[other])
+    }
+
     pub fn is_one_launch(&self) -> bool {
         self.mates.len() == self.places.len()
     }

@@ -3,14 +3,14 @@
 //! Within a context, the launcher orders the streams with events. Another process, or a stream in
 //! another graph, writes to the board when it arrives, and waits at a gate there.
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use cudarc::driver::{CudaEvent, CudaStream, sys};
-use tutti_ccl::offload::{Attendance, Offload};
+use tutti_ccl::offload::Offload;
 
-use super::{Note, Seating};
-use crate::Result;
+use super::Seating;
 use crate::board::{Board, Word};
+use crate::{Result, driver};
 
 /// Held by launchers while they use other threads' streams and buffers.
 static LAUNCHING: RwLock<()> = RwLock::new(());
@@ -34,11 +34,15 @@ impl Ties {
         Ok(Self { event: stream.context().new_event(None)?, stream, board, seating, rank })
     }
 
-    /// Whether a launcher can order a rank's stream with events.
-    pub fn by_events(&self, launcher: usize, rank: usize, all: &[Attendance]) -> bool {
-        let places = &self.seating.places;
-        places[launcher].shares_context(&places[rank])
-            && Note::of(&all[launcher]).capture == Note::of(&all[rank]).capture
+    /// It may be used from the same context, while its rank is in the call.
+    fn stream_of(&self, rank: usize) -> sys::CUstream {
+        std::ptr::with_exposed_provenance_mut(self.seating.places[rank].stream as usize)
+    }
+
+    /// Keeps the other ranks of this context in their call, unless the communicator has failed.
+    fn hold_ranks(comm: Offload) -> Result<RwLockReadGuard<'static, ()>> {
+        let launching = LAUNCHING.read().unwrap_or_else(PoisonError::into_inner);
+        Ok(comm.0.check().map(|()| launching)?)
     }
 
     /// Runs `enqueue` on this rank's stream after all that is in the streams of `ranks`, and before all
@@ -49,12 +53,17 @@ impl Ties {
         ranks: impl Iterator<Item = usize> + Clone,
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
+        let _launching = Self::hold_ranks(comm)?;
+        self.tie_by_events(ranks, enqueue)
+    }
+
+    fn tie_by_events(
+        &self,
+        ranks: impl Iterator<Item = usize> + Clone,
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let (own, event) = (self.stream.cu_stream(), self.event.cu_event());
-        let streams = ranks
-            .map(|rank| std::ptr::with_exposed_provenance_mut(self.seating.places[rank].stream as usize));
-        let mut others = streams.filter(|&stream| stream != own).peekable();
-        let _launching = LAUNCHING.read().unwrap_or_else(PoisonError::into_inner);
-        comm.0.check()?;
+        let mut others = ranks.map(|rank| self.stream_of(rank)).filter(|&stream| stream != own).peekable();
         // SAFETY: the streams are of this context and their ranks are in the call. A wait takes the
         // event as it is at that moment, so one serves for all.
         unsafe {
@@ -71,46 +80,65 @@ impl Ties {
         }
     }
 
-    /// All ranks call this, and the launcher of each GPU runs `enqueue`, which is told whether any rank waits at a gate.
+    fn arrive(&self, rank: usize) -> Result<()> {
+        let ops = [Word::Waiting, Word::Arrived].map(|word| self.board.write(rank, word, 1));
+        self.board.enqueue(self.stream_of(rank), ops)
+    }
+
+    fn wait_at_gate(&self, rank: usize) -> Result<()> {
+        let resets = [Word::Released, Word::Waiting].map(|word| self.board.write(rank, word, 0));
+        self.board.enqueue(
+            self.stream_of(rank),
+            [self.board.wait(rank, Word::Released, 1)].into_iter().chain(resets),
+        )
+    }
+
+    /// The launcher's part. It tends all streams of its context, which so stay in its cache.
+    fn lead(&self, comm: Offload, enqueue: impl FnOnce(bool, bool) -> Result<()>) -> Result<()> {
+        let (Self { board, seating, rank: me, .. }, own) = (self, self.stream.cu_stream());
+        let (_launching, capture) = (Self::hold_ranks(comm)?, driver::capture_of(own)?);
+        let (mates, mut gated) = (seating.mates.iter().copied(), Vec::new());
+        for mate in mates.clone().filter(|mate| mate != me) {
+            if !seating.share_context(*me, mate) || driver::capture_of(self.stream_of(mate))? != capture {
+                gated.push(mate);
+            }
+        }
+        // Streams of a context may share a queue, so none waits at a gate before all have said that they arrive.
+        let mut near = gated.iter().copied().filter(|&mate| seating.share_context(*me, mate));
+        near.clone().try_for_each(|mate| self.arrive(mate))?;
+        self.tie_by_events(mates.filter(|mate| !gated.contains(mate)), || {
+            if gated.is_empty() {
+                return enqueue(capture != 0, false);
+            }
+            let waiting = |value| [board.write(*me, Word::Waiting, value)].into_iter();
+            let arrival = |&mate| [board.wait(mate, Word::Arrived, 1), board.write(mate, Word::Arrived, 0)];
+            board.enqueue(own, waiting(1).chain(gated.iter().flat_map(arrival)))?;
+            enqueue(capture != 0, true)?;
+            board.enqueue(
+                own,
+                waiting(0).chain(gated.iter().map(|&mate| board.write(mate, Word::Released, 1))),
+            )
+        })?;
+        near.try_for_each(|mate| self.wait_at_gate(mate))
+    }
+
+    /// All ranks call this, and the launcher of each GPU runs `enqueue`, which is told whether its stream is
+    /// being captured and whether any rank waits at a gate.
     pub fn around(
         &self,
         comm: Offload,
         launcher: usize,
-        all: &[Attendance],
-        enqueue: impl FnOnce(bool) -> Result<()>,
+        enqueue: impl FnOnce(bool, bool) -> Result<()>,
     ) -> Result<()> {
-        let Self { stream, board, seating, rank, .. } = self;
-        let (me, mates) = (*rank, seating.mates.iter().copied());
-        let mut gated = mates.clone().filter(|&mate| !self.by_events(launcher, mate, all));
-        let is_gated = gated.clone().any(|mate| mate == me);
-        let waiting = |value| [board.write(me, Word::Waiting, value)].into_iter();
-        if is_gated {
-            board.enqueue(stream, waiting(1).chain([board.write(me, Word::Arrived, 1)]))?;
-        } else if me == launcher {
-            self.between_events(comm, mates.filter(|&mate| self.by_events(me, mate, all)), || {
-                if gated.clone().next().is_none() {
-                    return enqueue(false);
-                }
-                let arrivals = gated.clone().flat_map(|mate| {
-                    [board.wait(mate, Word::Arrived, 1), board.write(mate, Word::Arrived, 0)]
-                });
-                board.enqueue(stream, waiting(1).chain(arrivals))?;
-                enqueue(true)?;
-                board.enqueue(
-                    stream,
-                    waiting(0).chain(gated.by_ref().map(|mate| board.write(mate, Word::Released, 1))),
-                )
-            })?;
+        let is_far = !self.seating.share_context(launcher, self.rank);
+        if is_far {
+            self.arrive(self.rank)?;
+        } else if self.rank == launcher {
+            self.lead(comm, enqueue)?;
         }
-        // Streams of a context may share a queue, so none waits at a gate before all have said that they arrive.
-        let met = if seating.shares_launches { comm.barrier() } else { Ok(()) };
-        if is_gated {
-            board.enqueue(
-                stream,
-                [board.wait(me, Word::Released, 1), board.write(me, Word::Released, 0)]
-                    .into_iter()
-                    .chain(waiting(0)),
-            )?;
+        let met = if self.seating.shares_launches { comm.barrier() } else { Ok(()) };
+        if is_far {
+            self.wait_at_gate(self.rank)?;
         }
         Ok(met?)
     }
