@@ -1,46 +1,14 @@
-//! What to measure.
+//! What to measure, and the checks that need no other rank.
 
 use std::sync::Arc;
 
-use tutti_ccl::schedule::plan::Counts;
-use tutti_ccl::schedule::{Collective, Verified};
-use tutti_ccl::{Algorithm, DType, Kind, Op, Placement};
+use itertools::Itertools;
+use tutti_ccl::schedule::Verified;
+use tutti_ccl::{Algorithm, Placement};
 use tutti_vendor::mpi::Mpi;
 
-use crate::{Error, Late, Result};
-
-/// A library to measure.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
-#[strum(serialize_all = "lowercase")]
-pub enum Backend {
-    /// Tutti.
-    Tutti,
-    /// Tutti with its own choice of algorithm, and no regard for late ranks.
-    Ordinary,
-    /// The MPI whose `mpirun` started the ranks.
-    Mpi,
-}
-
-/// Where the buffers are.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
-#[strum(serialize_all = "kebab-case")]
-pub enum Memory {
-    /// In ordinary vectors.
-    Host,
-    /// In memory from each library's own allocator.
-    Shared,
-    /// On the GPU, from `cuMemAlloc`.
-    Cuda,
-    /// The same, registered with each library that can use that.
-    CudaShared,
-}
-
-impl Memory {
-    /// Whether it is device memory.
-    pub fn is_on_gpu(self) -> bool {
-        matches!(self, Self::Cuda | Self::CudaShared)
-    }
-}
+use crate::links::MOST_RANKS;
+use crate::{Backend, Case, Contestant, Error, Late, LinkTest, Result, Timing};
 
 /// What Tutti is told to run.
 #[derive(Debug, Clone)]
@@ -51,168 +19,114 @@ pub enum Algo {
     Schedule(Arc<Verified>),
 }
 
-/// A benchmark: every collective at every size, on every back end.
-#[derive(Debug, Clone)]
+/// A benchmark. All ranks must have the same.
+#[derive(Debug, Clone, Default)]
 pub struct Config {
-    /// The collectives.
-    pub collectives: Vec<Kind>,
-    /// The bytes in a rank's largest buffer. They are rounded down to whole elements and blocks.
-    pub sizes: Vec<usize>,
-    /// The element type.
-    pub dtype: DType,
-    /// The operator of reductions.
-    pub op: Op,
-    /// The libraries.
-    pub backends: Vec<Backend>,
-    /// Where the buffers are.
-    pub memory: Memory,
+    /// What to measure, in order.
+    pub cases: Vec<Case>,
+    /// How often to go through them again.
+    pub repeats: usize,
+    /// Whether to measure between all pairs of ranks too.
+    pub links: Option<LinkTest>,
+    /// How calls are timed.
+    pub timing: Timing,
     /// Tutti's algorithm, if it is not to choose.
     pub algo: Option<Algo>,
-    /// The number of timed calls, if it is not to follow from their time.
-    pub iterations: Option<usize>,
-    /// Whether to rewrite the input and read the output between calls.
-    pub fresh: bool,
     /// Whether calls on the GPU are captured in a graph, which is then replayed.
     pub graph: bool,
     /// The ranks that come late to each call.
     pub late: Vec<Late>,
-}
-
-/// One collective at one size.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Case {
-    pub collective: Collective,
-    pub op: Op,
-    /// Elements in a block.
-    pub count: usize,
+    /// The GPU of each process's first rank, if ranks are not to take them in turn.
+    pub first_gpu: Option<usize>,
 }
 
 impl Config {
+    /// All that take part.
+    pub fn contestants(&self) -> Vec<Contestant> {
+        let of_links = self.links.iter().flat_map(|links| &links.contestants);
+        self.cases.iter().flat_map(|case| &case.contestants).chain(of_links).copied().unique().collect()
+    }
+
+    /// Whether a library takes part.
+    pub fn uses(&self, backend: Backend) -> bool {
+        self.contestants().iter().any(|contestant| contestant.backend == backend)
+    }
+
     /// Refuses what cannot be measured on so many ranks, of which some are known to be on this host.
     pub fn validate(&self, ranks: usize, ranks_here: usize, threads: bool) -> Result<()> {
-        let Self { dtype, op, memory, .. } = *self;
         let refuse = |problem: String| Err(Error::Usage(problem));
-        let reduces = self.collectives.iter().any(|&kind| kind.combines() && kind != Kind::Barrier);
-        let mpi = self.backends.contains(&Backend::Mpi);
-        if reduces && !op.supports(dtype) {
-            return refuse(format!("{op} is a bitwise operator, and {dtype} is not an integer"));
+        if let Some(backend) =
+            [Backend::Mpi, Backend::Hccl].into_iter().find(|&backend| threads && self.uses(backend))
+        {
+            return refuse(format!("{backend}'s ranks are processes, so it does not go with threads"));
         }
-        if mpi && reduces && !Mpi::can_reduce(dtype, op) {
-            return refuse(format!("MPI has no {op} of {dtype}"));
-        }
-        if mpi && threads {
-            return refuse("MPI's ranks are processes, so --backend mpi does not go with --threads".into());
-        }
-
         if !self.late.is_empty() {
             Late::ranks(&self.late, ranks, 0).map_err(Error::Usage)?;
         }
-        if self.graph && (!memory.is_on_gpu() || mpi || !self.late.is_empty()) {
+        let can_capture =
+            |contestant: &Contestant| contestant.memory.is_on_gpu() && contestant.backend != Backend::Mpi;
+        if self.graph && !(self.contestants().iter().all(can_capture) && self.late.is_empty()) {
             return refuse(
                 "--graph needs --memory cuda or cuda-shared, and goes with neither --late nor MPI".into(),
             );
         }
-        for &kind in &self.collectives {
-            match &self.algo {
-                _ if kind == Kind::Custom
-                    && (mpi
-                        || self.backends.contains(&Backend::Ordinary)
-                        || !matches!(self.algo, Some(Algo::Schedule(_)))) =>
-                {
-                    return refuse(
-                        "a custom collective runs on Tutti alone, with its schedule as --algo".into(),
-                    );
-                }
-                Some(Algo::BuiltIn(algorithm)) if !algorithm.supports(kind) => {
-                    return refuse(
-                        tutti_ccl::schedule::Error::Unsupported { algorithm: *algorithm, kind }.to_string(),
-                    );
-                }
-                Some(Algo::BuiltIn(algorithm @ (Algorithm::Stragglar | Algorithm::LateBroadcast)))
-                    if self.late.len() > 1 =>
-                {
-                    return refuse(format!("{algorithm} takes one late rank; two-hop takes several"));
-                }
-                Some(Algo::Schedule(schedule))
-                    if schedule.collective.ranks() != ranks
-                        || ![schedule.collective.kind(), Kind::Custom].contains(&kind) =>
-                {
-                    return refuse(format!(
-                        "the schedule is for {}, not {kind} on {ranks}",
-                        schedule.collective
-                    ));
-                }
-                _ => {}
+        if self.links.is_some() && !(2..=MOST_RANKS).contains(&ranks) {
+            return refuse(format!("links are measured among 2 to {MOST_RANKS} ranks, not {ranks}"));
+        }
+        if self.algo.is_some() && !self.uses(Backend::Tutti) {
+            return refuse("--algo is for Tutti, which is not among the back ends".into());
+        }
+        let (of_links, installed) = (
+            self.links.iter().flat_map(LinkTest::examples).collect_vec(),
+            crate::environment::installed_memory(),
+        );
+        for case in self.cases.iter().chain(&of_links) {
+            self.objection(case).map_or(Ok(()), refuse)?;
+            let needed = case.bytes_needed(|memory| memory.is_on_host()).saturating_mul(ranks_here);
+            if let Some(installed) = installed.filter(|&installed| needed > installed) {
+                let [needed, installed] = [needed, installed].map(|bytes| bytes >> 20);
+                return refuse(format!(
+                    "the buffers of {ranks_here} rank(s) need {needed} MiB, and this machine has {installed}"
+                ));
             }
         }
-        let needed = self.sizes.iter().max().unwrap_or(&0) * 2 * ranks_here * self.backends.len();
-        match crate::report::installed_memory() {
-            Some(installed) if needed > installed => refuse(format!(
-                "the buffers of {ranks_here} rank(s) need {} MiB, and this machine has {}",
-                needed >> 20,
-                installed >> 20
-            )),
-            _ => Ok(()),
-        }
+        Ok(())
+    }
+
+    fn objection(&self, case: &Case) -> Option<String> {
+        case.contestants.iter().find_map(|contestant| contestant.backend.objection(case)).or(
+            match (&self.algo, case.kind()) {
+                (Some(_), None) => Some(format!("{} has no algorithm to choose", case.name())),
+                (&Some(Algo::BuiltIn(algorithm)), Some(kind)) if !algorithm.supports(kind) => {
+                    Some(tutti_ccl::schedule::Error::Unsupported { algorithm, kind }.to_string())
+                }
+                (Some(Algo::BuiltIn(algorithm @ (Algorithm::Stragglar | Algorithm::LateBroadcast))), _)
+                    if self.late.len() > 1 =>
+                {
+                    Some(format!("{algorithm} takes one late rank; two-hop takes several"))
+                }
+                _ => None,
+            },
+        )
     }
 
     /// Starts MPI if it is to be measured. Called before the ranks meet, this gives it the same
     /// single-threaded mode as in its own benchmarks, even if Tutti then uses it too.
     pub fn open_mpi(&self) -> Result<Option<&'static Mpi>> {
-        if !self.backends.contains(&Backend::Mpi) {
+        let on_mpi = self
+            .contestants()
+            .into_iter()
+            .filter(|contestant| contestant.backend == Backend::Mpi)
+            .collect_vec();
+        if on_mpi.is_empty() {
             return Ok(None);
         }
-        Ok(Some(tutti_ccl::open_mpi(
-            &Placement::from_env()?.unwrap_or_else(|| Placement::new(0, 1, "")),
-            false,
-        )?))
-    }
-
-    pub(crate) fn cases(&self, ranks: usize) -> Result<Vec<Case>> {
-        let mut cases: Vec<Case> = Vec::new();
-        for &kind in &self.collectives {
-            let collective = match &self.algo {
-                Some(Algo::Schedule(schedule)) => schedule.collective,
-                _ => Collective::new(kind, ranks).map_err(tutti_ccl::Error::from)?,
-            };
-            let blocks = collective.most_blocks();
-            for &bytes in &self.sizes {
-                let count = if kind == Kind::Barrier {
-                    0
-                } else {
-                    (bytes / self.dtype.size() / blocks).max(bytes.min(1))
-                };
-                cases.push(Case { collective, op: self.op, count });
-            }
+        let placement = Placement::from_env()?.unwrap_or_else(|| Placement::new(0, 1, ""));
+        if on_mpi.iter().any(|contestant| contestant.memory.is_on_gpu()) {
+            // Open MPI drops its fast path between GPUs unless it starts with one. A failure is reported later, by all.
+            let gpu = self.first_gpu.or(placement.local_rank).unwrap_or(placement.rank);
+            std::mem::forget(tutti_cuda::open_device_in_turn(gpu));
         }
-        cases.dedup_by_key(|case| (case.collective, case.count));
-        Ok(cases)
-    }
-}
-
-impl Case {
-    pub fn kind(&self) -> Kind {
-        self.collective.kind()
-    }
-
-    /// The elements in a rank's input and output. A broadcast has only the one buffer, as in MPI.
-    pub fn lengths(&self, rank: usize) -> (usize, usize) {
-        let (input, output) = Counts::Even(self.count).buffer_lengths(self.collective, rank);
-        (if self.kind() == Kind::Broadcast { 0 } else { input }, output)
-    }
-
-    /// The elements in the largest buffer of any rank.
-    pub fn largest_len(&self) -> usize {
-        self.count * self.collective.most_blocks()
-    }
-
-    /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it.
-    pub fn bus_factor(&self) -> f64 {
-        let others = 1.0 - 1.0 / self.collective.ranks() as f64;
-        match self.kind() {
-            Kind::Allreduce => 2.0 * others,
-            kind if kind.has_block_per_rank() => others,
-            _ => 1.0,
-        }
+        Ok(Some(tutti_ccl::open_mpi(&placement, false)?))
     }
 }

@@ -62,6 +62,7 @@ impl Late {
 }
 
 /// Nanoseconds on rank 0's clock.
+#[derive(Clone, Copy)]
 pub(crate) struct Clock {
     base: Instant,
     at_base: i64,

@@ -1,26 +1,59 @@
 //! One measuring loop for Tutti and its peers. All back ends run on the same ranks, take turns, and
-//! are checked against the same plain reference.
+//! are checked against the same plain reference. Their results can be stored, drawn and compared.
 
+mod audience;
 mod backend;
+mod case;
+mod compare;
 mod config;
+mod contestant;
 mod data;
+mod environment;
 mod late;
+mod links;
 mod measure;
-mod report;
+mod page;
+mod print;
+mod results;
+mod samples;
 mod sizes;
+mod sweep;
+mod team;
+mod timing;
 
-pub use config::{Algo, Backend, Config, Memory};
+pub use audience::{Audience, Report};
+pub use case::{Case, Pattern};
+pub use compare::Comparison;
+pub use config::{Algo, Config};
+pub use contestant::{Backend, Contestant, Memory};
+pub use environment::{Environment, Place};
 pub use late::Late;
+pub use links::{LinkMatrix, LinkTest};
 pub use measure::run;
-pub use report::{CallTime, Environment, Format, LateRank, Printer, Report, Row};
-pub use sizes::{parse_size, parse_sizes};
+pub use page::Page;
+pub use print::Format;
+pub use results::{CallTime, Document, LateRank, RankResult, Row};
+pub use sizes::{Size, parse_size, parse_sizes, parse_sizes_with, parse_typed_sizes};
+pub use sweep::{Operation, Sweep};
+pub use timing::{Extent, Pace, Timing};
 
-/// Why a benchmark could not run.
+/// Why a benchmark could not run, or did not end well.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The request cannot be met as it stands.
     #[error("{0}")]
     Usage(String),
+    /// All was measured, but a library's results were wrong.
+    #[error("{wrong} elements were wrong, the first in {first}")]
+    Wrong {
+        /// Over all ranks and checks.
+        wrong: u64,
+        /// The case, the rank and the element.
+        first: String,
+    },
+    /// A rank was told to stop.
+    #[error("interrupted; the results so far are kept")]
+    Interrupted,
     /// Tutti failed.
     #[error(transparent)]
     Tutti(#[from] tutti_ccl::Error),

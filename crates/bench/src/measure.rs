@@ -1,279 +1,182 @@
-//! The measuring loop.
+//! A whole benchmark on one rank: from cases to rows.
 
-use std::time::{Duration, Instant};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io;
 
-use tutti_ccl::{Communicator, Kind, Op, with_element};
+use itertools::Itertools;
+use tutti_ccl::Communicator;
 
-use crate::backend::{Contender, Libraries};
-use crate::config::{Backend, Case, Config};
-use crate::data::{Data, Number, Verdict};
-use crate::late::{Clock, Late};
-use crate::report::{CallTime, Environment, LateRank, Report, Row};
-use crate::{Error, Result};
+use crate::backend::Libraries;
+use crate::data::Data;
+use crate::late::Clock;
+use crate::results::{LateRank, RankResult, Row};
+use crate::samples::median;
+use crate::team::{first_text, together};
+use crate::timing::{Entry, Stopwatch};
+use crate::{Algo, Audience, Backend, Case, Config, Environment, Error, Late, Pace, Report, Result};
 
-/// A time is the median of this many batches.
-const BATCHES: usize = 15;
-const MOST_CALLS: usize = 1 << 16;
-const BATCH_TIME: Duration = Duration::from_millis(2);
+pub(crate) struct Bench<'a, 'b> {
+    pub stopwatch: Stopwatch<'a>,
+    libraries: &'a Libraries<'b>,
+    /// By rank, on rank 0.
+    pub host_names: Vec<String>,
+    /// Over all ranks.
+    wrong: u64,
+    first_wrong: Option<String>,
+}
 
-/// Runs the benchmark on this rank, and returns the number of wrong elements on all. Rank 0 passes a report.
-pub fn run(comm: &Communicator, config: &Config, mut report: Option<Box<dyn Report>>) -> Result<u64> {
-    let ordinary =
-        config.backends.contains(&Backend::Ordinary).then(|| comm.split(0, comm.rank())).transpose()?;
-    let libraries = Libraries::open(comm, ordinary.as_ref(), config)?;
-    let environment = Environment::describe(comm, config, &libraries)?;
-    report.iter_mut().try_for_each(|report| report.begin(environment.clone()))?;
-    // The loop has a group of its own, which the algorithm under test cannot touch.
+/// Every rank must have been asked the same, and have room for it.
+fn check_request(comm: &Communicator, config: &Config) -> Result<()> {
+    let Config { cases, repeats, links, timing, algo, graph, late, .. } = config;
+    let algo = algo.as_ref().map(|algo| match algo {
+        Algo::BuiltIn(algorithm) => *algorithm as u64,
+        Algo::Schedule(schedule) => schedule.fingerprint(),
+    });
+    let cases = cases
+        .iter()
+        .map(|case| (case.name(), case.count, case.dtype, case.op, case.in_place, &case.contestants));
+    let rest = format!("{:?}", (repeats, links, timing, algo, graph, late));
+    let mut digests =
+        vec![BuildHasherDefault::<DefaultHasher>::new().hash_one((cases.collect_vec(), rest)); comm.size()];
+    comm.allgather(&mut digests)?;
+    if let Some(rank) = digests.iter().position(|&digest| digest != digests[0]) {
+        return Err(Error::Usage(format!("ranks 0 and {rank} have been asked for different benchmarks")));
+    }
+    let hosts = comm.hosts();
+    together(comm, config.validate(comm.size(), hosts.ranks_of(hosts.host_of(comm.rank())).len(), false))
+}
+
+/// Runs the benchmark on this rank.
+pub fn run(comm: &Communicator, config: &Config, audience: &Audience) -> Result<()> {
     let harness = comm.split(0, comm.rank())?;
-    let mut wrong = 0;
-    for case in config.cases(comm.size())? {
-        let rows = with_element!(config.dtype, T => measure::<T>(&harness, config, &libraries, case))?;
-        wrong += rows.iter().map(|row| row.wrong).sum::<u64>();
-        report.iter_mut().try_for_each(|report| report.case(&rows))?;
-    }
-    report.iter_mut().try_for_each(|report| report.finish())?;
-    // Nobody exits, which could make the launcher stop the job, before the results are out.
-    harness.barrier()?;
+    check_request(&harness, config)?;
+    let ordinary = config.uses(Backend::Ordinary).then(|| comm.split(0, comm.rank())).transpose()?;
+    let libraries = Libraries::open(&harness, comm, ordinary.as_ref(), config)?;
+    let (environment, is_heard) = (Environment::describe(&harness, &libraries)?, comm.rank() == 0);
+    let begun = if is_heard { audience.begin(&environment) } else { Ok(()) };
+    together(&harness, begun.map_err(|error| Error::Usage(error.to_string())))?;
 
-    Ok(wrong)
+    let stopwatch = Stopwatch { comm: &harness, config, audience, clock: Clock::synchronize(&harness)? };
+    let host_names = environment.places.into_iter().map(|place| place.host).collect();
+    let mut bench = Bench { stopwatch, libraries: &libraries, host_names, wrong: 0, first_wrong: None };
+    let outcome = bench.measure_all();
+    let finished = if is_heard { audience.finish(outcome.is_ok()) } else { Ok(()) };
+    let Bench { wrong, first_wrong, .. } = bench;
+    if matches!(outcome, Ok(()) | Err(Error::Interrupted)) {
+        // Nobody exits, which could make the launcher stop the job, before the results are out.
+        harness.barrier()?;
+        libraries.close()?;
+    }
+    outcome.and(finished.map_err(Error::from))?;
+    first_wrong.map_or(Ok(()), |first| Err(Error::Wrong { wrong, first }))
 }
 
-struct Harness<'a> {
-    comm: &'a Communicator,
-    fresh: bool,
-}
-
-impl Harness<'_> {
-    fn slowest(&self, time: Duration) -> Result<Duration> {
-        let mut nanos = [time.as_nanos() as u64];
-        self.comm.allreduce(&mut nanos, Op::Max)?;
-        Ok(Duration::from_nanos(nanos[0]))
+impl Bench<'_, '_> {
+    pub fn tell(&self, news: impl FnMut(&mut dyn Report) -> io::Result<()>) -> Result<()> {
+        if self.stopwatch.comm.rank() == 0 { Ok(self.stopwatch.audience.tell(news)?) } else { Ok(()) }
     }
 
-    /// The time of so many calls on the slowest rank.
-    fn batch<T: Number>(
-        &self,
-        contender: &mut dyn Contender<T>,
-        data: &Data<T>,
-        calls: usize,
-    ) -> Result<Duration> {
-        let timed = |contender: &mut dyn Contender<T>, calls| -> Result<Duration> {
-            contender.prepare(calls)?;
-            self.comm.barrier()?;
-            let began = Instant::now();
-            contender.run(calls)?;
-            Ok(began.elapsed())
-        };
-        if !self.fresh {
-            return self.slowest(timed(contender, calls)?);
-        }
-        let mut total = Duration::ZERO;
-        for _ in 0..calls {
-            let lines = bytemuck::cast_slice::<T, u8>(contender.output()?).iter().step_by(64);
-            std::hint::black_box(lines.fold(0, |seen, byte| seen | byte));
-            contender.fill(&mut |input, output| data.write(input, output))?;
-            total += timed(contender, 1)?;
-        }
-        self.slowest(total)
-    }
-
-    /// Times one call, to which the late ranks come late.
-    fn late_call<T>(
-        &self,
-        contender: &mut dyn Contender<T>,
-        late: &[Late],
-        clock: &Clock,
-        call: usize,
-    ) -> Result<CallTime> {
-        let ranks = Late::ranks(late, self.comm.size(), call).map_err(Error::Usage)?;
-        let own = ranks.iter().position(|&rank| rank == self.comm.rank());
-        self.comm.barrier()?;
-        own.inspect(|&index| std::thread::sleep(late[index].delay));
-        let arrived = clock.now();
-        contender.run(1)?;
-        let mut latest = [-arrived, arrived, clock.now()];
-        self.comm.allreduce(&mut latest, Op::Max)?;
-        let [first, last, finished] = [-latest[0], latest[1], latest[2]];
-        Ok(CallTime {
-            seconds: (finished - first) as f64 / 1e9,
-            after_late: (finished - last).max(1) as f64 / 1e9,
-        })
-    }
-
-    /// Warms up, and finds how many calls fill a batch.
-    fn calibrate<T: Number>(&self, contender: &mut dyn Contender<T>, data: &Data<T>) -> Result<usize> {
-        self.batch(contender, data, 1)?;
-        let mut calls = 1;
-        loop {
-            let time = self.batch(contender, data, calls)?;
-            // A graph may hold nothing for a call, which then takes no time.
-            if time >= BATCH_TIME / 4 || calls >= MOST_CALLS {
-                return Ok(MOST_CALLS.min((calls as f64 * BATCH_TIME.div_duration_f64(time)).ceil() as usize));
-            }
-            calls *= 4;
-        }
-    }
-}
-
-/// One back end's share of a case.
-struct Entry<'a, T> {
-    backend: Backend,
-    contender: Box<dyn Contender<T> + 'a>,
-    /// Of each batch, or with late ranks of each call.
-    times: Vec<CallTime>,
-    calls: usize,
-    verdict: Verdict,
-    /// Of the last call that was checked.
-    route: (String, &'static str),
-}
-
-impl<T: Number> Entry<'_, T> {
-    fn reset(&mut self, data: &Data<T>) -> Result<()> {
-        self.contender.fill(&mut |input, output| data.reset(input, output))
-    }
-
-    fn check(&mut self, data: &Data<T>) -> Result<()> {
-        self.route = self.contender.route();
-        let Verdict { wrong, first } = data.check(self.contender.output()?);
-        self.verdict =
-            Verdict { wrong: self.verdict.wrong + wrong, first: self.verdict.first.take().or(first) };
-        Ok(())
-    }
-
-    fn median(&self, of: fn(&CallTime) -> f64) -> f64 {
-        let mut times: Vec<_> = self.times.iter().map(of).collect();
-        times.sort_by(f64::total_cmp);
-        times[times.len() / 2]
-    }
-}
-
-/// Times batches of calls that follow each other directly. Back ends take turns, so that drift hits them alike.
-fn back_to_back<T: Number>(
-    harness: &Harness,
-    config: &Config,
-    entries: &mut [Entry<T>],
-    data: &[Data<T>; 2],
-) -> Result<()> {
-    let mut calls_in_batch = Vec::new();
-    for entry in entries.iter_mut() {
-        entry.reset(&data[0])?;
-        calls_in_batch.push(harness.calibrate(&mut *entry.contender, &data[0])?);
-        entry.reset(&data[0])?;
-    }
-    let batches = config.iterations.map_or(BATCHES, |iterations| iterations.min(BATCHES));
-    let share = |total: usize, batch: usize| total / batches + usize::from(batch < total % batches);
-    for batch in 0..batches {
-        for (entry, &calls) in entries.iter_mut().zip(&calls_in_batch) {
-            let calls = config.iterations.map_or(calls, |total| share(total, batch));
-            // An untimed call takes the caches back from the other back end.
-            if config.backends.len() > 1 {
-                entry.contender.run(1)?;
-            }
-            let seconds = harness.batch(&mut *entry.contender, &data[0], calls)?.as_secs_f64() / calls as f64;
-            entry.times.push(CallTime { seconds, after_late: seconds });
-            entry.calls += calls;
-        }
-    }
-    // The second check would catch a call that returned an earlier call's data.
-    entries.iter_mut().try_for_each(|entry| {
-        entry.check(&data[0])?;
-        entry.reset(&data[1])?;
-        entry.contender.run(1)?;
-        entry.check(&data[1])
-    })
-}
-
-/// Times and checks single calls with late ranks, after one to warm up. Returns how late Tutti has found the ranks.
-fn with_late_ranks<T: Number>(
-    harness: &Harness,
-    config: &Config,
-    tutti: &Communicator,
-    entries: &mut [Entry<T>],
-    data: &[Data<T>; 2],
-) -> Result<Vec<LateRank>> {
-    let clock = Clock::synchronize(harness.comm)?;
-    for call in 0..=config.iterations.unwrap_or(BATCHES) {
-        for entry in entries.iter_mut() {
-            entry.reset(&data[call % 2])?;
-            let time = harness.late_call(&mut *entry.contender, &config.late, &clock, call)?;
-            entry.check(&data[call % 2])?;
-            entry.times.extend((call > 0).then_some(time));
-            entry.calls = call;
-        }
-        if call == 0 {
-            tutti.reset_lateness();
-        }
-    }
-    let ranks = tutti.lateness()?.into_iter().enumerate().filter(|(_, lateness)| lateness.times_last > 0);
-    Ok(ranks
-        .map(|(rank, lateness)| LateRank {
-            rank,
-            times_last: lateness.times_last,
-            others_waited_us: lateness.others_waited.as_micros() as u64,
-        })
-        .collect())
-}
-
-fn measure<T: Number>(
-    comm: &Communicator,
-    config: &Config,
-    libraries: &Libraries,
-    case: Case,
-) -> Result<Vec<Row>> {
-    let harness = Harness { comm, fresh: config.fresh };
-    let data = [0, 1].map(|salt| Data::<T>::new(&case, comm.rank(), salt));
-    let entry = |&backend: &Backend| {
-        let contender = libraries.contender::<T>(backend, case, config)?;
-        Ok(Entry {
-            backend,
-            contender,
-            times: Vec::new(),
-            calls: 0,
-            verdict: Verdict::default(),
-            route: Default::default(),
-        })
-    };
-    let mut entries = config.backends.iter().map(entry).collect::<Result<Vec<_>>>()?;
-    let lateness = match config.late[..] {
-        [] => back_to_back(&harness, config, &mut entries, &data).map(|()| Vec::new())?,
-        _ => with_late_ranks(&harness, config, libraries.comm, &mut entries, &data)?,
-    };
-
-    let mut rows = Vec::new();
-    for entry @ Entry { backend, .. } in &entries {
-        let (algo, transfer) = entry.route.clone();
-        let mut wrong = [entry.verdict.wrong];
-        comm.allreduce(&mut wrong, Op::Sum)?;
-        if let Some(first) = &entry.verdict.first {
-            eprintln!("wrong result: {backend} {}, rank {}: {first}", case.kind(), comm.rank());
-        }
-
-        let (seconds, bytes) = (entry.median(|time| time.after_late), case.largest_len() * size_of::<T>());
-        let reduces = case.kind().combines() && case.kind() != Kind::Barrier;
-        let late = (!config.late.is_empty())
-            .then(|| config.late.iter().map(Late::to_string).collect::<Vec<_>>().join(","));
-        rows.push(Row {
-            collective: case.kind().to_string(),
-            backend: backend.to_string(),
-            algo,
-            transfer,
-            ranks: comm.size(),
-            bytes,
-            dtype: config.dtype.to_string(),
-            op: reduces.then(|| config.op.to_string()),
-            memory: config.memory.to_string(),
-            fresh: config.fresh,
-            graph: config.graph,
-            iters: entry.calls,
-            time_us: entry.median(|time| time.seconds) * 1e6,
-            algbw_gbps: bytes as f64 / seconds / 1e9,
-            busbw_gbps: bytes as f64 / seconds / 1e9 * case.bus_factor(),
-            wrong: wrong[0],
-            after_late_us: late.is_some().then_some(seconds * 1e6),
-            late,
-            lateness: if *backend == Backend::Tutti { lateness.clone() } else { Vec::new() },
-            calls: entry.times.clone(),
+    pub fn progress(&self, next: &str, done: usize, total: usize) {
+        _ = self.tell(|report| {
+            report.progress(next, done, total);
+            Ok(())
         });
     }
-    Ok(rows)
+
+    fn measure_all(&mut self) -> Result<()> {
+        let Config { cases, repeats, links, .. } = self.stopwatch.config;
+        let total = cases.len().saturating_mul(repeats.saturating_add(1));
+        for (done, case) in cases.iter().cycle().take(total).enumerate() {
+            self.progress(&case.to_string(), done, total);
+            let rows = self.measure(case)?;
+            self.tell(|report| report.case(case, &rows))?;
+        }
+        links.iter().try_for_each(|links| links.run(self))
+    }
+
+    /// All ranks get the same rows.
+    pub fn measure(&mut self, case: &Case) -> Result<Vec<Row>> {
+        let (stopwatch @ &Stopwatch { comm, config, .. }, tutti) = (&self.stopwatch, self.libraries.comm);
+        let mut entries = Vec::new();
+        for &contestant in &case.contestants {
+            let contender = together(comm, self.libraries.contender(contestant, case, config))?;
+            entries.push(Entry::new(contender, config.timing.keeps_all));
+        }
+        let data = [0, 1].map(|salt| Data::new(case, comm.rank(), comm.size(), salt));
+        entries.iter_mut().try_for_each(|entry| stopwatch.warm_up(entry, &data))?;
+        tutti.reset_lateness();
+        stopwatch.run(&mut entries, &data)?;
+        let lateness = if config.late.is_empty() { Vec::new() } else { LateRank::of(tutti)? };
+
+        let mut rows = Vec::new();
+        for (entry, contestant) in entries.into_iter().zip(&case.contestants) {
+            let mut row = Row {
+                backend: contestant.backend.to_string(),
+                memory: contestant.memory.to_string(),
+                ..self.row(case, entry)?
+            };
+            row.lateness.extend(lateness.iter().filter(|_| contestant.backend == Backend::Tutti).cloned());
+            if let Some(first) = &row.first_wrong {
+                self.wrong += row.wrong;
+                self.first_wrong.get_or_insert_with(|| format!("{case} by {contestant}, {first}"));
+            }
+            rows.push(row);
+        }
+        Ok(rows)
+    }
+
+    fn row(&self, case: &Case, mut entry: Entry) -> Result<Row> {
+        let Stopwatch { comm, config: Config { timing, graph, late, .. }, .. } = self.stopwatch;
+        let on_device =
+            if timing.on_device { entry.contender.engine().time_on_device(entry.spent.calls)? } else { None };
+        let Entry { spent, samples, own, verdict, route, .. } = entry;
+        let (algo, transfer) =
+            route.map_or(("default".into(), ""), |route| (route.algorithm, route.transfer));
+        let own = RankResult {
+            mean: own.mean(),
+            median: own.quantiles([0.5])[0],
+            on_device: on_device.unwrap_or(own.mean()),
+            wrong: verdict.wrong,
+        };
+        let mut by_rank = vec![own; comm.size()];
+        comm.allgather(bytemuck::cast_slice_mut::<_, u64>(&mut by_rank))?;
+        let first_wrong =
+            first_text(comm, verdict.first)?.map(|(rank, first)| format!("rank {rank}: {first}"));
+
+        let [lower, seconds, upper, p99] = samples.quantiles([0.25, 0.5, 0.75, 0.99]);
+        let algbw_gbps = case.bytes() as f64 / seconds / 1e9;
+        let late = (!late.is_empty()).then(|| late.iter().map(Late::to_string).join(","));
+        let calls = if timing.keeps_all { samples.kept.clone() } else { Vec::new() };
+        Ok(Row {
+            collective: case.name(),
+            algo,
+            transfer: transfer.into(),
+            ranks: comm.size(),
+            bytes: case.bytes(),
+            dtype: case.dtype.to_string(),
+            op: case.reduces().then(|| case.op.to_string()),
+            root: case.root(),
+            in_place: case.in_place,
+            blocking: matches!(timing.pace, Pace::Blocking { .. }) || late.is_some(),
+            fresh: timing.fresh,
+            graph: *graph,
+            iters: spent.calls,
+            time_us: median(samples.kept.iter().map(|time| time.seconds)) * 1e6,
+            min_us: samples.least * 1e6,
+            mean_us: samples.mean() * 1e6,
+            p99_us: p99 * 1e6,
+            max_us: samples.most * 1e6,
+            iqr_us: (upper - lower) * 1e6,
+            algbw_gbps,
+            busbw_gbps: algbw_gbps * case.bus_factor(),
+            wrong: by_rank.iter().map(|rank| rank.wrong).sum(),
+            first_wrong,
+            after_late_us: late.is_some().then_some(seconds * 1e6),
+            late,
+            times_us: calls.iter().map(|time| time.after_late * 1e6).collect(),
+            calls,
+            by_rank,
+            ..Row::default()
+        })
+    }
 }

@@ -1,5 +1,8 @@
 //! Sizes as people write and read them.
 
+use tutti_ccl::DType;
+use tutti_ccl::schedule::parse_name;
+
 const UNITS: [(&str, u32); 4] = [("", 0), ("K", 10), ("M", 20), ("G", 30)];
 
 /// Reads bytes such as `3000`, `64K`, `1.5M` or `2GiB`. Units count in 1024s.
@@ -33,6 +36,34 @@ pub fn parse_sizes(text: &str) -> Result<Vec<usize>, String> {
         sizes.extend(
             std::iter::successors(Some(first), |size| Some(size * 2)).take_while(|&size| size <= last),
         );
+    }
+    Ok(sizes)
+}
+
+/// The bytes in a rank's largest buffer, perhaps with a type of their own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Size {
+    /// The bytes.
+    pub bytes: usize,
+    /// The type.
+    pub dtype: Option<DType>,
+}
+
+/// Reads what [`parse_sizes`] does, where a size or a range may end in a type, as in `256:i32`.
+pub fn parse_typed_sizes(text: &str) -> Result<Vec<Size>, String> {
+    parse_sizes_with(text, |name| parse_name("type", name))
+}
+
+/// The same, with other names for the types.
+pub fn parse_sizes_with(
+    text: &str,
+    dtype: impl Fn(&str) -> Result<DType, String>,
+) -> Result<Vec<Size>, String> {
+    let mut sizes = Vec::new();
+    for item in text.split(',') {
+        let (bytes, name) = item.split_once(':').unzip();
+        let dtype = name.map(&dtype).transpose()?;
+        sizes.extend(parse_sizes(bytes.unwrap_or(item))?.into_iter().map(|bytes| Size { bytes, dtype }));
     }
     Ok(sizes)
 }

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 pub const NEGATIVE: u8 = 1;
 pub const USAGE: u8 = 2;
 pub const OUT_OF_TIME: u8 = 3;
+pub const INTERRUPTED: u8 = 130;
 
 pub type Result<T = ()> = std::result::Result<T, Failure>;
 
@@ -32,6 +33,15 @@ impl Failure {
 
     pub fn silent(status: u8) -> Self {
         Self { status, message: None }
+    }
+
+    /// Leaves the message to rank 0. A launcher may kill it as soon as another rank exits, so they give it a moment.
+    pub fn said_once(self, rank: usize) -> Self {
+        if rank == 0 {
+            return self;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        Self::silent(self.status)
     }
 
     pub fn report(self) -> ExitCode {
@@ -75,8 +85,29 @@ impl From<tutti_bench::Error> for Failure {
                 error.into()
             }
             tutti_bench::Error::Output(error) => error.into(),
+            tutti_bench::Error::Interrupted => Self::new(INTERRUPTED, error),
             _ if error.is_bad_request() => Self::usage(error),
             _ => Self::new(NEGATIVE, error),
         }
+    }
+}
+
+/// This process's rank, if a launcher has started it, and otherwise 0.
+pub fn launched_rank() -> usize {
+    tutti_ccl::Placement::from_env().ok().flatten().map_or(0, |placement| placement.rank)
+}
+
+/// All ranks of a job have the same command line, so one speaks for them.
+impl From<clap::Error> for Failure {
+    fn from(error: clap::Error) -> Self {
+        let rank = launched_rank();
+        _ = (rank == 0).then(|| error.print());
+        Self::silent(error.exit_code() as u8).said_once(rank)
+    }
+}
+
+impl From<Failure> for std::io::Error {
+    fn from(failure: Failure) -> Self {
+        Self::other(failure.message.unwrap_or_default())
     }
 }

@@ -37,7 +37,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result {
-        launch(self.ranks, !self.no_pin, &self.command)
+        launch(self.ranks, !self.no_pin, &self.command, &|_| Vec::new())
     }
 }
 
@@ -53,7 +53,7 @@ struct Job {
 }
 
 /// As under `nohup`, which a handler would undo for the launcher and its ranks.
-fn ignores_hangups() -> bool {
+pub fn ignores_hangups() -> bool {
     let mut current = std::mem::MaybeUninit::<libc::sigaction>::zeroed();
     // SAFETY: without a new action this only fills in the current one, and zeros are a valid one.
     unsafe {
@@ -62,7 +62,10 @@ fn ignores_hangups() -> bool {
     }
 }
 
-pub fn launch(ranks: usize, pin: bool, command: &[OsString]) -> Result {
+/// More variables for the process with a number, which override the launcher's own.
+pub type Variables<'a> = dyn Fn(usize) -> Vec<(&'static str, String)> + 'a;
+
+pub fn launch(ranks: usize, pin: bool, command: &[OsString], variables: &Variables) -> Result {
     let mut signals = SignalsInfo::<WithOrigin>::new(
         [SIGCHLD, SIGINT, SIGTERM].into_iter().chain((!ignores_hangups()).then_some(SIGHUP)),
     )?;
@@ -72,7 +75,7 @@ pub fn launch(ranks: usize, pin: bool, command: &[OsString]) -> Result {
     process::set_child_subreaper(Some(process::getpid())).map_err(std::io::Error::from)?;
 
     let mut job = Job { ranks: Vec::new(), status: None, escalation: None, signalled: false };
-    job.start(ranks, pin, command).inspect_err(|_| job.signal(Signal::KILL))?;
+    job.start(ranks, pin, command, variables).inspect_err(|_| job.signal(Signal::KILL))?;
     while job.reap() {
         let patience =
             job.escalation.map_or(Duration::MAX, |(_, due)| due.saturating_duration_since(Instant::now()));
@@ -86,14 +89,17 @@ pub fn launch(ranks: usize, pin: bool, command: &[OsString]) -> Result {
 }
 
 impl Job {
-    fn start(&mut self, ranks: usize, pin: bool, command: &[OsString]) -> Result {
+    fn start(&mut self, ranks: usize, pin: bool, command: &[OsString], variables: &Variables) -> Result {
         let shares = pinning::shares(ranks).filter(|_| pin);
         let (launcher, name) = (process::getpid(), format!("{:032x}", fastrand::u128(..)));
         for rank in 0..ranks {
             let mut program = Command::new(&command[0]);
             program.args(&command[1..]).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
             program.env("TUTTI_RANK", rank.to_string()).env("TUTTI_WORLD_SIZE", ranks.to_string());
-            program.env("TUTTI_JOB", format!("{launcher}-{name}")).env_remove("TUTTI_ADDR");
+            program
+                .env("TUTTI_JOB", format!("{launcher}-{name}"))
+                .env_remove("TUTTI_ADDR")
+                .envs(variables(rank));
             let share = shares.as_ref().map(|shares| shares[rank]);
             let prepare = move || {
                 process::set_parent_process_death_signal(Some(Signal::KILL))?;

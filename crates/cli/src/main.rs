@@ -9,6 +9,7 @@ mod files;
 mod job;
 mod launch;
 mod pinning;
+mod results;
 mod schedules;
 mod simulate;
 mod synth;
@@ -21,7 +22,7 @@ use clap::{Parser, Subcommand};
 ///
 /// Exit status: 0 success, 1 a failed or negative result, 2 bad usage or input, 3 out of time.
 #[derive(Parser)]
-#[command(name = "tutti", version)]
+#[command(name = "tutti", bin_name = "tutti", version)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -29,8 +30,12 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Time and check collectives, in Tutti and in MPI
-    Bench(bench::Arguments),
+    /// Time and check collectives or links, in Tutti, MPI, NCCL and HCCL
+    Bench(Box<bench::Arguments>),
+    /// Turn benchmark results into one HTML page
+    Report(results::Report),
+    /// Say what has become slower between two benchmark results
+    Compare(results::Compare),
     /// Start a program as the ranks of a job on this machine
     Run(launch::Arguments),
     /// Generate the schedule of an algorithm
@@ -61,8 +66,14 @@ enum Format {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
+    run().map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}
+
+fn run() -> failure::Result {
+    match Arguments::try_parse_from(compat::command_line())?.command {
         Command::Bench(arguments) => arguments.run(),
+        Command::Report(arguments) => arguments.run(),
+        Command::Compare(arguments) => arguments.run(),
         Command::Run(arguments) => arguments.run(),
         Command::Plan(arguments) => arguments.run(),
         Command::Synth(arguments) => arguments.run(),
@@ -72,8 +83,7 @@ fn main() -> ExitCode {
         Command::Simulate(arguments) => arguments.run(),
         Command::Doctor(arguments) => arguments.run(),
         Command::Compat(tool) => tool.run(),
-    };
-    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+    }
 }
 
 /// A parser for the names of an enumeration, which also lists them when the name is wrong.
@@ -87,4 +97,16 @@ where
 /// A parser for the number of ranks to start on this machine.
 fn local_ranks() -> clap::builder::RangedU64ValueParser<usize> {
     (1..=tutti_ccl::MAX_RANKS as u64).into()
+}
+
+/// A parser for a time in seconds.
+fn seconds(text: &str) -> Result<std::time::Duration, String> {
+    let time = text.trim().parse().map(std::time::Duration::try_from_secs_f64).ok().and_then(Result::ok);
+    time.or(humantime::parse_duration(text).ok())
+        .ok_or_else(|| format!("{text:?} is not a time; write it as 3, 0.5 or 20ms"))
+}
+
+/// A parser for a number from 1.
+fn positive() -> clap::builder::RangedU64ValueParser<usize> {
+    (1..).into()
 }

@@ -10,7 +10,7 @@ use tutti_vendor::nvrtc::Nvrtc;
 use crate::{Error, Result};
 
 /// The number of visible GPUs, which is not 0.
-fn device_count() -> Result<usize> {
+pub fn device_count() -> Result<usize> {
     let none = |why: String| Error::Unavailable(format!("there is no GPU: {why}"));
     // SAFETY: loading the driver runs nothing but its own constructors.
     if !unsafe { sys::is_culib_present() } {

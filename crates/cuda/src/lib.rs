@@ -37,7 +37,7 @@ mod window;
 pub use buffer::GpuBuffer;
 pub use communicator::GpuCommunicator;
 pub use cudarc;
-pub use device::{GpuSurvey, open_device, open_device_for, open_device_in_turn};
+pub use device::{GpuSurvey, device_count, open_device, open_device_for, open_device_in_turn};
 pub use error::{Error, Result};
 pub use export::to_cuda_program;
 pub use kernel::{MAX_PEERS, Variant};

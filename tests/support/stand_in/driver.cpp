@@ -143,6 +143,8 @@ int cuCtxSynchronize() { return 0; }
 int cuStreamCreate(Stream **stream, unsigned) { return *stream = new_stream(), 0; }
 int cuStreamDestroy_v2(Stream *stream) { return Lock{stream->mutex}, stream->closed = true, stream->changed.notify_all(), 0; }
 
+int cuDriverGetVersion(int *version) { return *version = 12000, 0; }
+
 int cuStreamQuery(Stream *stream) {
   Lock lock((stream = named(stream))->mutex);
   return stream->capture ? ILLEGAL_IN_CAPTURE : stream->queue.empty() ? 0 : NOT_READY;

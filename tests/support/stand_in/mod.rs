@@ -1,4 +1,5 @@
 //! Where there is no GPU, tests run on a stand-in: a CUDA driver, NVRTC and NCCL that work on the host.
+//! It also has Synapse and HCCL, which see as many Gaudis as `STAND_IN_GAUDIS` says.
 //! It runs the executor's own source, and can play several GPUs. It proves logic, and nothing about a GPU's
 //! memory model or scheduling.
 
@@ -7,7 +8,9 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
-const FILES: [(&str, &str); 4] = [
+const FILES: [(&str, &str); 6] = [
+    ("mailboxes.h", include_str!("mailboxes.h")),
+    ("hccl.cpp", include_str!("hccl.cpp")),
     ("driver.cpp", include_str!("driver.cpp")),
     ("nvrtc.cpp", include_str!("nvrtc.cpp")),
     ("nccl.cpp", include_str!("nccl.cpp")),
@@ -21,10 +24,11 @@ fn build() -> String {
         let draft = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         FILES.iter().for_each(|(name, text)| std::fs::write(draft.path().join(name), text).unwrap());
         let mut command = Command::new("g++");
-        command
-            .args("-std=c++20 -O1 -g -shared -fPIC driver.cpp nvrtc.cpp nccl.cpp -o libcuda.so".split(' '));
+        command.args(
+            "-std=c++20 -O1 -g -shared -fPIC driver.cpp nvrtc.cpp nccl.cpp hccl.cpp -o libcuda.so".split(' '),
+        );
         assert!(command.arg(format!("-DFOLDER={folder:?}")).current_dir(&draft).status().unwrap().success());
-        for name in ["libnvrtc.so", "libnccl.so.2"] {
+        for name in ["libnvrtc.so", "libnccl.so.2", "libSynapse.so"] {
             std::os::unix::fs::symlink("libcuda.so", draft.path().join(name)).unwrap();
         }
         // Another process may have been quicker.

@@ -4,13 +4,12 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
 use serde::{Deserialize, Serialize};
-use tutti_schedule::Kind;
 
 use super::handshake::{Key, random};
 use super::rendezvous::interfaces;
 use super::store::Entry;
 use super::{open_mpi, secret};
-use crate::{Communicator, Error, Op, Placement, Result, Settings};
+use crate::{Communicator, Error, Placement, Result, Settings};
 
 /// Where the ranks of a job meet.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -104,9 +103,7 @@ impl Invitation {
             }
             Venue::Mpi => {
                 let mpi = open_mpi(placement, true)?;
-                Self::passed_round(leads, None, None, |card| {
-                    Ok(mpi.prepare(Kind::Broadcast, card.len(), Op::Sum, 0)?.call(&[], card)?)
-                })
+                Self::passed_round(leads, None, None, |card| Ok(mpi.broadcast(card)?))
             }
         }
     }

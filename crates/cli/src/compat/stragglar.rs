@@ -4,11 +4,14 @@ use std::io::{Write, stdout};
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use tutti_bench::{Algo, Backend, Config, Late, Memory, Report, Row};
+use tutti_bench::{
+    Algo, Backend, Case, Config, Contestant, Extent, Late, Memory, Pattern, Report, Row, Timing,
+};
+use tutti_ccl::schedule::Collective;
 use tutti_ccl::{Algorithm, DType, Kind, Op, Placement};
 
 use crate::failure::{Failure, Result};
-use crate::job::Job;
+use crate::job::{Job, Request};
 use crate::named;
 
 /// The ranks of the original program.
@@ -44,9 +47,8 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self) -> Result {
         let alone = Placement::from_env()?.is_none();
-        let job =
-            Job { ranks: self.ranks.or(alone.then_some(RANKS)), threads: false, transports: Vec::new() };
-        job.measure(|ranks| self.config(ranks), || Box::new(self.clone()))
+        let job = Job { ranks: self.ranks.or(alone.then_some(RANKS)), ..Job::default() };
+        job.measure(|ranks| Ok(Request::new(self.config(ranks)?, self.clone())))
     }
 
     fn config(&self, ranks: usize) -> Result<Config> {
@@ -56,28 +58,29 @@ impl Arguments {
         let delay = Duration::try_from_secs_f64(self.sleep_ms.clamp(0.0, f64::MAX) / 1e3)
             .map_err(|_| Failure::usage(format!("{} ms is not a delay", self.sleep_ms)))?;
         Ok(Config {
-            collectives: vec![Kind::Allreduce],
-            sizes: vec![self.bytes],
-            dtype: DType::F32,
-            op: Op::Sum,
-            backends: vec![Backend::Tutti],
-            memory: Memory::Host,
+            cases: vec![Case {
+                pattern: Pattern::Collective(Collective::new(Kind::Allreduce, ranks)?),
+                count: self.bytes / size_of::<f32>(),
+                dtype: DType::F32,
+                op: Op::Sum,
+                in_place: false,
+                contestants: vec![Contestant { backend: Backend::Tutti, memory: Memory::Host }],
+            }],
             algo: Some(Algo::BuiltIn(match self.algorithm {
                 Name::Stragglar => Algorithm::Stragglar,
                 Name::Ring => Algorithm::Ring,
                 Name::Rhd => Algorithm::HalvingDoubling,
                 Name::Direct => Algorithm::LateBroadcast,
             })),
-            iterations: Some(self.iters.get()),
-            fresh: false,
-            graph: false,
+            timing: Timing { run: Extent::calls(self.iters.get()), keeps_all: true, ..Timing::default() },
             late: vec![Late { rank: Some(ranks - 1), delay }],
+            ..Config::default()
         })
     }
 }
 
 impl Report for Arguments {
-    fn case(&mut self, rows: &[Row]) -> std::io::Result<()> {
+    fn case(&mut self, _: &Case, rows: &[Row]) -> std::io::Result<()> {
         let (Self { algorithm, sleep_ms, .. }, Row { bytes, calls, .. }) = (self, &rows[0]);
         writeln!(stdout(), "algorithm,buffer_size_bytes,iteration,delay,runtime_ms,BW(GB/s)")?;
         (1..).zip(calls).try_for_each(|(iteration, call)| {

@@ -11,7 +11,8 @@ use tutti_ccl::offload::{Attendance, Offload};
 use tutti_ccl::schedule::cost::Model;
 use tutti_ccl::schedule::plan::Counts;
 use tutti_ccl::{DType, Kind, Op};
-use tutti_vendor::nccl::{Collective, Comm, Nccl, UniqueId};
+use tutti_vendor::nccl::{Calling, Comm, Nccl, UniqueId};
+use tutti_vendor::xccl::{Collective, Dialect};
 
 use crate::board::{Board, Word};
 use crate::driver::Scratch;
@@ -107,7 +108,8 @@ pub(crate) struct ViaNccl {
 fn nccls_own(job: &Job) -> Option<Collective> {
     let (call, Counts::Even(count @ 1..)) = (job.call, job.counts) else { return None };
     let is_exact = !call.kind.combines() || !call.dtype.is_float() && call.op != Op::Avg;
-    Collective::new(call.kind, count, call.dtype, call.op, call.root)
+    Dialect::Nccl
+        .collective(call.kind, count, call.dtype, call.op, call.root)
         .filter(|_| is_exact && job.choice.source.is_none())
 }
 
@@ -122,7 +124,10 @@ impl ViaNccl {
         }
         let library = library?;
         let id = comm.gather(&if rank == 0 { library.unique_id()?.0 } else { [0; 128] })?[0];
-        let link = Arc::new(Link { comm: Mutex::new(Some(library.join(UniqueId(id), rank, size)?)), rank });
+        let link = Arc::new(Link {
+            comm: Mutex::new(Some(library.join(UniqueId(id), rank, size, Calling::NonBlocking)?)),
+            rank,
+        });
         link.call(comm, |_| Ok(()))?;
         let transport = Self {
             stream: stream.clone(),
@@ -141,9 +146,10 @@ impl ViaNccl {
     /// The job's buffers must be valid until the stream has passed the call.
     pub unsafe fn run(&mut self, job: &Job) -> Result<Ran> {
         let (own, buffers) = match job.call.kind {
-            Kind::Barrier => {
-                (Collective::new(Kind::Allreduce, 1, DType::U8, Op::Max, 0), [self.scratch.address; 2])
-            }
+            Kind::Barrier => (
+                Dialect::Nccl.collective(Kind::Allreduce, 1, DType::U8, Op::Max, 0),
+                [self.scratch.address; 2],
+            ),
             _ => (nccls_own(job), job.buffers),
         };
         let function = own
@@ -192,7 +198,7 @@ impl ViaNccl {
                 // SAFETY: the caller's promise, and a segment's slots fit the scratch memory.
                 unsafe {
                     if messages.peek().is_some() {
-                        self.link.call(job.comm, |comm| comm.exchange(messages, stream))?;
+                        self.link.call(job.comm, |comm| comm.exchange(messages, DType::U8, stream))?;
                     }
                     script.folds.launch(
                         (&self.stream, function, &Venue::default()),

@@ -6,7 +6,7 @@ use cudarc::driver::CudaStream;
 use tutti_ccl::schedule::Verified;
 use tutti_ccl::schedule::plan::exchange::{Exchange, Round};
 use tutti_ccl::schedule::plan::{Area, Cut, Operand, Pass, Piece, Place};
-use tutti_vendor::nccl::Message;
+use tutti_vendor::xccl::Message;
 
 use crate::job::Job;
 use crate::kernel::{Image, Loaded, Variant};

@@ -128,7 +128,8 @@ impl Case {
             let mut all = bytemuck::pod_collect_to_vec::<u8, T>(before);
             let mut call = Call::with_counts(kind, dtype, counts);
             (call.op, call.root) = (op, root);
-            host.run(&call, counts, &all[input].to_vec(), &mut all[output]).unwrap();
+            let sent = all[input].to_vec();
+            host.run(&call, counts, &sent, &mut all[output]).unwrap();
             bytemuck::pod_collect_to_vec(&all)
         });
         if found != expected {

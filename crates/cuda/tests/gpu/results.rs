@@ -7,7 +7,8 @@ use tutti_ccl::schedule::Collective;
 use tutti_ccl::{Algorithm, DType, GpuTransport, Kind, Op};
 use tutti_cuda::cudarc::driver::DevicePtr;
 use tutti_cuda::{Error, Variant};
-use tutti_vendor::nccl::{self, Nccl, UniqueId};
+use tutti_vendor::nccl::{Calling, Nccl, UniqueId};
+use tutti_vendor::xccl::Dialect;
 
 use crate::case::{Case, Floats, download};
 use crate::random_schedule::random_schedule;
@@ -245,7 +246,7 @@ fn results_are_nccls() {
         let id = Offload(rank.comm)
             .gather(&if me == 0 { library.unique_id().unwrap().0 } else { [0; 128] })
             .unwrap()[0];
-        let theirs = library.join(UniqueId(id), me, 3).unwrap();
+        let theirs = library.join(UniqueId(id), me, 3, Calling::NonBlocking).unwrap();
         let settle = || while !theirs.is_ready().unwrap() {};
         settle();
         let mut rng = Rng::with_seed(me as u64);
@@ -270,7 +271,7 @@ fn results_are_nccls() {
             }
             .unwrap();
             let (collective, buffers) = (
-                nccl::Collective::new(kind, count, DType::F32, Op::Sum, 1),
+                Dialect::Nccl.collective(kind, count, DType::F32, Op::Sum, 1),
                 [&input, &reference].map(|memory| memory.device_ptr(&rank.stream).0),
             );
             // SAFETY: both buffers are long enough, and outlive the download.

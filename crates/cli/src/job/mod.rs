@@ -1,0 +1,215 @@
+//! Starts or joins the ranks of a benchmark.
+
+mod interrupt;
+mod progress;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tutti_bench::{Audience, Backend, Config, Report};
+use tutti_ccl::schedule::parse_name;
+use tutti_ccl::{Communicator, GpuTransport, Placement, Settings, TransportKind};
+
+use crate::failure::{Failure, NEGATIVE, Result, tell};
+use crate::{compat, launch, pinning};
+use progress::Progress;
+
+/// Set on the ranks that `-n` has started.
+const STARTED: &str = "TUTTI_STARTED_BY_N";
+
+#[derive(Clone, Copy)]
+pub enum Transport {
+    Host(TransportKind),
+    Gpu(GpuTransport),
+}
+
+impl std::str::FromStr for Transport {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let on_gpu = |problem| {
+            parse_name("", text)
+                .map(Self::Gpu)
+                .map_err(|_| format!("{problem}, or for device memory from peer, apart, nccl, host"))
+        };
+        parse_name("transport", text).map(Self::Host).or_else(on_gpu)
+    }
+}
+
+/// What to measure, and what rank 0 says of it.
+pub struct Request {
+    pub config: Config,
+    pub reports: Vec<Box<dyn Report>>,
+    /// For stderr.
+    pub notes: Vec<String>,
+}
+
+impl Request {
+    pub fn new(config: Config, report: impl Report + 'static) -> Self {
+        Self { config, reports: vec![Box::new(report)], notes: Vec::new() }
+    }
+}
+
+/// One host's part of a job whose other parts are started likewise.
+pub struct Part {
+    pub first_rank: usize,
+    pub world_size: usize,
+    /// Rank 0's.
+    pub address: String,
+}
+
+#[derive(Default)]
+pub struct Job {
+    /// How many to start here, instead of joining a launcher's job.
+    pub ranks: Option<usize>,
+    pub part: Option<Part>,
+    /// This process's place, if it is not a launcher that tells.
+    pub placement: Option<Placement>,
+    /// The ranks that take part, in their new order, if not all do.
+    pub members: Option<Vec<usize>>,
+    pub threads: bool,
+    pub transports: Vec<Transport>,
+    pub timeout: Option<Duration>,
+}
+
+impl Job {
+    /// `request` is given the number of ranks.
+    pub fn measure(self, request: impl FnOnce(usize) -> Result<Request>) -> Result {
+        let placement = self.placement.clone().map_or_else(Placement::from_env, |given| Ok(Some(given)))?;
+        let placement = placement.unwrap_or_else(|| Placement::new(0, 1, ""));
+        let start = self.ranks.filter(|_| std::env::var_os(STARTED).is_none());
+        let checked = self.check(&placement, start, request);
+        let (Request { config, mut reports, notes }, settings) =
+            checked.map_err(|failure| failure.said_once(placement.rank))?;
+        if let Some(ranks) = start.filter(|_| !self.threads) {
+            return self.start_processes(
+                ranks,
+                config.uses(Backend::Mpi) || settings.transport == Some(TransportKind::Mpi),
+            );
+        }
+        let speaker = self.members.as_ref().map_or(0, |members| members[0]);
+        notes.iter().filter(|_| placement.rank == speaker).for_each(tell);
+        reports.insert(0, Box::new(Progress::new()));
+        let audience = Arc::new(Audience::new(reports));
+        interrupt::watch(audience.clone(), placement.rank == speaker)?;
+        if let Some(ranks) = start {
+            return start_threads(Communicator::threads(ranks, &settings)?, &config, &audience);
+        }
+        config.open_mpi().map_err(|error| Failure::from(error).said_once(placement.rank))?;
+        let world = Communicator::join(&placement, &settings)?;
+        let Some(members) = &self.members else { return be_rank(&world, &config, &audience) };
+        let seat = members.iter().position(|&member| member == world.rank());
+        let group = world.split(seat.is_some().into(), seat.unwrap_or(0))?;
+        seat.map_or(Ok(()), |_| be_rank(&group, &config, &audience))?;
+        // Across hosts, ranks pass on news for each other.
+        Ok(world.barrier()?)
+    }
+
+    fn check(
+        &self,
+        placement: &Placement,
+        start: Option<usize>,
+        request: impl FnOnce(usize) -> Result<Request>,
+    ) -> Result<(Request, Settings)> {
+        if start.is_some() && placement.size > 1 {
+            let Placement { launcher, size, .. } = placement;
+            return Err(Failure::usage(format!(
+                "{launcher} has started {size} ranks already; leave out -n, or what else starts ranks, to join them"
+            )));
+        }
+        let world_size = self.part.as_ref().map(|part| part.world_size).or(start).unwrap_or(placement.size);
+        if let Some(rank) = self.members.iter().flatten().find(|&&rank| rank >= world_size) {
+            return Err(Failure::usage(format!(
+                "rank {rank} is out of range: ranks are 0 to {}",
+                world_size - 1
+            )));
+        }
+        let size = self.members.as_ref().map_or(world_size, Vec::len);
+        let (request, mut settings) = (request(size)?, Settings::from_env()?);
+        request.config.validate(size, start.unwrap_or(1).min(size), self.threads)?;
+        let is_on_gpu = request.config.contestants().iter().any(|contestant| contestant.memory.is_on_gpu());
+        settings.timeout = self.timeout.unwrap_or(settings.timeout);
+        for &transport in &self.transports {
+            match transport {
+                Transport::Host(kind) if self.threads => {
+                    return Err(Failure::usage(format!(
+                        "threads share their memory, so --threads does not go with --transport {kind}"
+                    )));
+                }
+                Transport::Gpu(kind) if !is_on_gpu => {
+                    return Err(Failure::usage(format!(
+                        "--transport {kind} needs --memory cuda or cuda-shared"
+                    )));
+                }
+                Transport::Host(kind) => settings.transport = Some(kind),
+                Transport::Gpu(kind) => settings.gpu_transport = Some(kind),
+            }
+        }
+        Ok((request, settings))
+    }
+
+    /// Runs this very command line again, once for each rank. MPI's ranks must come from its own launcher.
+    fn start_processes(&self, ranks: usize, uses_mpi: bool) -> Result {
+        let mut command = compat::command_line();
+        command[0] = std::env::current_exe()?.into();
+        let variables = |index: usize| {
+            let of_part = self.part.iter().flat_map(|Part { first_rank, world_size, address }| {
+                let [rank, size] = [first_rank + index, *world_size].map(|number| number.to_string());
+                [
+                    ("TUTTI_RANK", rank),
+                    ("TUTTI_WORLD_SIZE", size),
+                    ("TUTTI_ADDR", address.clone()),
+                    ("TUTTI_JOB", String::new()),
+                ]
+            });
+            of_part.chain([(STARTED, "1".into())]).collect()
+        };
+        match (uses_mpi, &self.part) {
+            (false, _) => launch::launch(ranks, true, &command, &variables),
+            (true, None) => {
+                Err(become_mpirun(["-n".into(), ranks.to_string().into()].into_iter().chain(command)))
+            }
+            (true, Some(_)) => Err(Failure::usage("MPI's ranks on several hosts must be started by mpirun")),
+        }
+    }
+}
+
+/// Returns only if that fails.
+pub fn become_mpirun(arguments: impl IntoIterator<Item = OsString>) -> Failure {
+    let error = std::process::Command::new("mpirun").args(arguments).env(STARTED, "1").exec();
+    Failure::usage(format!("MPI needs an mpirun on the PATH to start its ranks: {error}"))
+}
+
+fn be_rank(comm: &Communicator, config: &Config, audience: &Audience) -> Result {
+    use tutti_bench::Error::{Gpu, Interrupted, Tutti, Usage, Wrong};
+    use tutti_ccl::Error::{PeerDied, Timeout, Unreachable};
+    let Err(error) = tutti_bench::run(comm, config, audience) else { return Ok(()) };
+    if matches!(error, Usage(_) | Wrong { .. } | Interrupted) {
+        return Err(Failure::from(error).said_once(comm.rank()));
+    }
+    comm.abort_handle().abort(&error.to_string());
+    // Rank 0 speaks for all, unless it cannot, or does not know what has happened here.
+    let is_known = match &error {
+        Tutti(error) | Gpu(tutti_cuda::Error::Ranks(error)) => {
+            !matches!(error, PeerDied { rank: 0 } | Timeout { .. } | Unreachable { .. })
+        }
+        _ => error.is_bad_request(),
+    };
+    Err(Failure::from(error).said_once(if is_known { comm.rank() } else { 0 }))
+}
+
+fn start_threads(comms: Vec<Communicator>, config: &Config, audience: &Audience) -> Result {
+    let shares = pinning::shares(comms.len());
+    let rank = |comm: Communicator| {
+        if let Some(shares) = &shares {
+            rustix::thread::sched_setaffinity(None, &shares[comm.rank()]).map_err(std::io::Error::from)?;
+        }
+        be_rank(&comm, config, audience)
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = comms.into_iter().map(|comm| scope.spawn(move || rank(comm))).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().unwrap_or(Err(Failure::silent(NEGATIVE))))
+    })
+}
