@@ -6,6 +6,7 @@ import json
 import os
 import statistics
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +17,25 @@ TRAFFIC = {"allreduce": (2, 0), "allgather": (1, 1), "reduce_scatter": (1, 1), "
 
 
 def bench(command: list[str], arguments: str, environment: dict[str, str] | None = None) -> dict[str, Any]:
-    command = [*command, "bench", *arguments.split(), "--format", "json"]
-    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
-    document: dict[str, Any] = json.loads(output)
+    # Some builds of Open MPI write to the standard output too.
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder) / "results.json"
+        command = [*command, "bench", *arguments.split(), "-o", str(results)]
+        subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+        document: dict[str, Any] = json.loads(results.read_text())
     return document
 
 
-def large(tutti: list[str], ranks: int, dtype: str) -> None:
-    run = bench(tutti, f"{','.join(TRAFFIC)} -n {ranks} --threads --memory cuda --sizes 256M --dtype {dtype}")
+def large(tutti: list[str], ranks: int) -> None:
+    # Ten calls a batch, as for the copy.
+    flags = "--threads --memory cuda --sizes 256M --dtype f32,bf16 --iters 150"
+    run = bench(tutti, f"{','.join(TRAFFIC)} -n {ranks} {flags}")
     copy = run["environment"]["gpu_copy_gbps"]
-    cells = []
+    print(f"256 MiB, {ranks} threads, as a share of a copy's {copy:.0f} GB/s:")
     for row in run["results"]:
         per_rank, once = TRAFFIC[row["collective"]]
         rate = (per_rank * ranks + once) * row["bytes"] / row["time_us"] / 1e3
-        cells.append(f"{row['collective']} {rate / copy:.1%} ({row['time_us']:.0f} us)")
-    print(f"256 MiB, {ranks} threads, {dtype}, of a copy's {copy:.0f} GB/s: {', '.join(cells)}", flush=True)
+        print(f"  {row['collective']} {row['dtype']} {rate / copy:.1%} ({row['time_us']:.0f} us)", flush=True)
 
 
 def small(tutti: list[str]) -> None:
@@ -70,8 +75,8 @@ def main() -> None:
     if "small" in parts:
         small(tutti)
     if "large" in parts:
-        for ranks, dtype in [(ranks, dtype) for ranks in (2, 4, 8) for dtype in ("f32", "bf16")]:
-            large(tutti, ranks, dtype)
+        for ranks in (2, 4, 8):
+            large(tutti, ranks)
     if "late" in parts:
         late(tutti)
     if options.open_mpi:

@@ -187,8 +187,12 @@ impl Image {
             ..self.words[head]
         };
         self.longest = self.longest.max(pass.count);
-        // Blocks that come and go share out the memory's bandwidth best. A thread needs a few loads in flight.
-        let packs = if operands.len() > 4 { 1 } else { 4 };
+        // Blocks that come and go share out the memory's bandwidth best. These packs a thread were fastest on an H100.
+        let packs = match operands.len() {
+            16.. => 8,
+            5.. => 1,
+            _ => 4,
+        };
         self.segment_len = self.segment_len.max(packs * 16 * THREADS / self.variant.widths()[0]);
         Ok(())
     }
