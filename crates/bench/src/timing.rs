@@ -183,6 +183,7 @@ impl Stopwatch<'_> {
         self.comm.allreduce(&mut times, Op::Max)?;
         let &[ref times @ .., lasted, 0] = &times[..] else { return Err(Error::Interrupted) };
 
+        entry.route = entry.contender.engine().route();
         let ways = if matches!(data[0].case.pattern, Pattern::PingPong(_)) { 2.0 } else { 1.0 };
         let time = |whole: i64, after_late: i64, calls: usize| {
             let [seconds, after_late] =
@@ -254,7 +255,6 @@ impl Stopwatch<'_> {
             }
         }
         for entry in entries {
-            entry.route = entry.contender.engine().route();
             // The second check would catch a call that returned an earlier call's data.
             for (index, data) in
                 data.iter().cycle().take(if late.is_empty() { timing.checks } else { 0 }).enumerate()

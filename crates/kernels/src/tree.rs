@@ -31,13 +31,14 @@ where
                 divisor: u32,
             ) {
                 // SAFETY: the caller keeps the contract of `Kernel`.
-unsafe {
-let done = match (sources, targets) {
-// Two ranks are common, and few enough for all addresses to stay in registers.
-(&[a, b], &[to]) if size_of::<S>() == size_of::<T>() => strides::<S, A, T, O, WIDE, $f16c>(&[a, b], &[to], 0, count, divisor),
-(&[a, b], &[to, too]) if size_of::<S>() == size_of::<T>() => strides::<S, A, T, O, WIDE, $f16c>(&[a, b], &[to, too], 0, count, divisor),
-_ => strides::<S, A, T, O, WIDE, $f16c>(sources, targets, 0, count, divisor),
-};
+                unsafe {
+                    let wide = strides::<S, A, T, O, WIDE, $f16c>;
+                    let done = match (sources, targets) {
+                        // Two ranks are common, and few enough for all addresses to stay in registers.
+                        (&[a, b], &[to]) if size_of::<S>() == size_of::<T>() => wide(&[a, b], &[to], 0, count, divisor),
+                        (&[a, b], &[to, too]) if size_of::<S>() == size_of::<T>() => wide(&[a, b], &[to, too], 0, count, divisor),
+                        _ => wide(sources, targets, 0, count, divisor),
+                    };
                     let done = strides::<S, A, T, O, NARROW, $f16c>(sources, targets, done, count, divisor);
                     strides::<S, A, T, O, 1, $f16c>(sources, targets, done, count, divisor);
                 }
@@ -102,6 +103,10 @@ unsafe fn strides<
         for target in targets {
             // SAFETY: the stride lies within the `count` elements for which every target is valid.
             unsafe { target.start.cast::<T>().add(at).cast::<[T; N]>().write_unaligned(result) };
+            // A stride is vectors already. Left to itself, LLVM also vectorizes these loops, with gathers
+            // that are ten times as slow.
+            // SAFETY: there is no instruction.
+            unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) };
         }
         at += N;
     }

@@ -101,3 +101,59 @@ fn the_debug_log_says_why_an_algorithm_won() {
         "{log}"
     );
 }
+
+#[test]
+fn the_matrix_of_links_points_at_the_one_that_is_slowed() {
+    let Some(net) = Testnet::create(4) else { return };
+    for (host, rate) in [("0", "200mbit"), ("1", "200mbit"), ("2", "20mbit"), ("3", "200mbit")] {
+        Outcome::of(&mut net.command(&["limit", host, rate])).exits(0);
+    }
+    let rank = |rank: usize| {
+        let mut command = on_host(
+            &net,
+            &rank.to_string(),
+            &format!("{TUTTI} bench links --sizes 256K --iters 3 --format json"),
+        );
+        command.envs([
+            ("TUTTI_WORLD_SIZE", "4"),
+            ("TUTTI_ADDR", "10.88.0.1:4000"),
+            ("TUTTI_SECRET", "of a test"),
+        ]);
+        Outcome::of(command.env("TUTTI_RANK", rank.to_string())).exits(0)
+    };
+    let matrix = std::thread::scope(|scope| {
+        (1..4).for_each(|other| _ = scope.spawn(move || rank(other)));
+        rank(0).json()["links"][0].clone()
+    });
+    assert_eq!(
+        matrix["slow"],
+        serde_json::json!([[0, 2], [1, 2], [2, 0], [2, 1], [2, 3], [3, 2]]),
+        "{matrix}"
+    );
+    assert!(
+        matrix["findings"][0].as_str().unwrap().starts_with("Low bandwidth to and from rank 2 on"),
+        "{matrix}"
+    );
+}
+
+#[test]
+fn hccl_demo_runners_on_two_nodes_form_one_job() {
+    let Some(net) = Testnet::create(2) else { return };
+    let node = |node: &str| {
+        let flags = format!(
+            "--test send_recv --size 64k --loop 2 --nranks 4 --ranks_per_node 2 --node_id {node} --backend tutti"
+        );
+        let mut command = on_host(&net, node, &format!("{TUTTI} compat hccl-demo {flags}"));
+        Outcome::of(command.envs([("HCCL_COMM_ID", "10.88.0.1:5555"), ("TUTTI_SECRET", "of a test")]))
+            .exits(0)
+            .stdout
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| node("1"));
+        let printed = node("0");
+        assert!(
+            printed.contains("4 x process on 2 hosts") && printed.matches("fine.").count() == 4,
+            "{printed}"
+        );
+    });
+}

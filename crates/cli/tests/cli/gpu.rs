@@ -1,13 +1,9 @@
 //! The commands for device memory, on the stand-in for a GPU. `scripts/test_gpu` runs them on a real one.
 
-use std::process::Command;
-
-use crate::{Outcome, TUTTI, stand_in, tutti};
+use crate::{Outcome, tutti, with_devices};
 
 fn on_gpus(gpus: usize, arguments: &str) -> Outcome {
-    let mut command = Command::new(TUTTI);
-    command.envs(stand_in::variables()).env("STAND_IN_GPUS", gpus.to_string());
-    Outcome::of(command.args(arguments.split_whitespace()))
+    Outcome::of(&mut with_devices(gpus, 0, arguments))
 }
 
 #[test]
@@ -29,6 +25,23 @@ fn every_collective_is_measured_by_every_transport() {
 }
 
 #[test]
+fn nccl_and_tutti_are_measured_on_all_memories_in_one_run() {
+    let flags = "-n 3 --backend tutti,nccl --memory host,cuda,cuda-shared --root 2 --iters 1 --warmup 0 --format json";
+    let all = on_gpus(3, &format!("bench all --sizes 100K --place out,in {flags}"));
+    assert_eq!(all.stderr.matches("left out: NCCL has no").count(), 4, "{}", all.stderr);
+    assert_eq!(all.json()["environment"]["nccl"], "2.14.0");
+    assert_eq!(all.json()["environment"]["places"][2]["gpu"], 2);
+    assert_eq!(all.results().len(), 3 * 21 + 2 * 16);
+    assert_eq!(on_gpus(3, &format!("bench p2p --sizes 0,5K {flags}")).results().len(), 10);
+    on_gpus(3, "bench allreduce -n 3 --backend nccl --sizes 5K --dtype i8,u64,f64 --op prod,min,max,avg --iters 1 --format json").results();
+    on_gpus(
+        2,
+        "bench alltoall,p2p -n 2 --threads --backend tutti,nccl --graph --sizes 5K --iters 3 --format json",
+    )
+    .results();
+}
+
+#[test]
 fn a_late_rank_is_measured_beside_the_ordinary_call() {
     let arguments = "bench allreduce -n 4 --threads --memory cuda --sizes 16M --late 1:300 --iters 1 --backend tutti,ordinary --format json";
     let results = on_gpus(1, arguments).results();
@@ -41,6 +54,10 @@ fn with_no_gpu_the_error_says_so_once() {
         let outcome = on_gpus(0, &format!("bench allreduce -n 3 --memory cuda {flags}")).exits(2);
         assert_eq!(outcome.stderr.matches("there is no GPU").count(), 1, "{}", outcome.stderr);
     }
+    let script =
+        format!("STAND_IN_GPUS=$((1 - TUTTI_RANK / 2)) exec {} bench allreduce --backend nccl", crate::TUTTI);
+    let refusal = Outcome::of(with_devices(0, 0, "run -n 3 -- sh -c").arg(script)).exits(2).stderr;
+    assert_eq!(refusal.matches("on rank 2, there is no GPU").count(), 1, "{refusal}");
 }
 
 #[test]

@@ -2,12 +2,15 @@
 
 mod bench;
 mod clusters;
+mod compat;
 mod gpu;
+mod hccl;
 mod late;
 mod mpi;
 mod msccl;
 #[path = "../../../../tests/support/peers.rs"]
 mod peers;
+mod results;
 mod run;
 mod schedules;
 mod simulate;
@@ -44,6 +47,14 @@ impl Outcome {
         serde_json::from_str(&self.stdout).unwrap()
     }
 
+    /// Some columns of each row, with spaces between them.
+    fn csv<const N: usize>(&self, columns: [&str; N]) -> Vec<String> {
+        let mut lines = self.stdout.lines().map(|line| line.split(',').collect::<Vec<_>>());
+        let header = lines.next().unwrap();
+        let columns = columns.map(|column| header.iter().position(|&name| name == column).unwrap());
+        lines.map(|line| columns.map(|column| line[column]).join(" ")).collect()
+    }
+
     /// The results of a benchmark, which must all be right.
     #[track_caller]
     fn results(self) -> Vec<serde_json::Value> {
@@ -58,4 +69,15 @@ impl Outcome {
 
 fn tutti(arguments: &str) -> Outcome {
     Outcome::of(Command::new(TUTTI).args(arguments.split_whitespace()))
+}
+
+/// With stand-ins for so many GPUs and Gaudis.
+fn with_devices(gpus: usize, gaudis: usize, arguments: &str) -> Command {
+    let mut command = Command::new(TUTTI);
+    command
+        .envs(stand_in::variables())
+        .env("STAND_IN_GPUS", gpus.to_string())
+        .env("STAND_IN_GAUDIS", gaudis.to_string());
+    command.args(arguments.split_whitespace());
+    command
 }

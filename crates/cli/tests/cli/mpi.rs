@@ -35,9 +35,10 @@ fn every_abi_agrees_with_the_reference_on_the_same_ranks() {
                 if library.is_empty() { PathBuf::new() } else { prefix.join(library) },
             ))
         };
-        let all = bench("all --sizes 64,100K").exits(0);
+        let all = bench("all --sizes 64,100K --root 1 --place out,in").exits(0);
         assert!(all.json()["environment"]["mpi"].as_str().unwrap().ends_with(&format!("({abi} ABI)")));
-        assert_eq!(all.results().iter().filter(|row| row["backend"] == "mpi").count(), 21);
+        assert_eq!(all.results().iter().filter(|row| row["backend"] == "mpi").count(), 37);
+        assert_eq!(bench("p2p --sizes 0,1,100K --dtype u8 --blocking").results().len(), 6);
         // Together these use every datatype and operator handle.
         for (dtype, op) in
             [("i8", "min"), ("u8", "and"), ("i16", "max"), ("u16", "or"), ("i32", "min"), ("u32", "xor")]
@@ -86,10 +87,59 @@ fn a_wrong_result_is_reported_and_exits_1() {
         .args("bench allreduce --backend tutti,mpi --sizes 1K --format json".split(' '))
         .env("TUTTI_MPI_LIBRARY", library);
     let outcome = Outcome::of(&mut command).exits(1);
-    assert!(
-        outcome.stderr.starts_with("wrong result: mpi allreduce, rank 0: element 255 is"),
-        "{}",
-        outcome.stderr
-    );
+    let cause =
+        "2 elements were wrong, the first in allreduce of 1K by mpi on host memory, rank 0: element 255 is";
+    assert!(outcome.stderr.contains(cause), "{}", outcome.stderr);
     assert_eq!([0, 1].map(|row| outcome.json()["results"][row]["wrong"].as_u64()), [Some(0), Some(2)]);
+}
+
+#[test]
+fn an_mpi_gets_no_device_pointer_unless_it_says_that_it_takes_them() {
+    for prefix in ["impi-rt", "openmpi", "mpich"].into_iter().filter_map(installed) {
+        let mut command = crate::with_devices(1, 0, "bench allreduce -n 2 --backend mpi --memory cuda");
+        // The stand-in is too small a driver for UCX.
+        let outcome =
+            Outcome::of(command.envs(peers::mpi_environment(&prefix)).env("UCX_MODULES", "^cuda")).exits(2);
+        assert_eq!(outcome.stderr.matches("CUDA memory").count(), 1, "{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn a_bad_flag_under_mpirun_is_said_once() {
+    for prefix in ["impi-rt", "openmpi", "mpich"].into_iter().filter_map(installed) {
+        for (flags, cause) in [("--sizes 4X", "is not a size"), ("--backend mpi --op avg", "MPI has no avg")]
+        {
+            let outcome = Outcome::of(&mut with_mpi(
+                &prefix,
+                "mpirun",
+                &format!("-n 3 {TUTTI} bench allreduce {flags}"),
+            ))
+            .exits(2);
+            assert_eq!(outcome.stderr.matches(cause).count(), 1, "{}", outcome.stderr);
+        }
+    }
+}
+
+#[test]
+fn other_tools_command_lines_start_mpi() {
+    let Some(prefix) = installed("openmpi") else { return };
+    let words = "compat gpunibench -n 2 -W 0.05 -T 0.1 -s MPI_Allreduce:256:MPI_INT,32768:MPI_DOUBLE TUTTI_Bcast:1024:MPI_FLOAT -B -c";
+    let rows = Outcome::of(&mut with_mpi(&prefix, TUTTI, words)).exits(0).csv([
+        "collective",
+        "backend",
+        "bytes",
+        "dtype",
+        "blocking",
+    ]);
+    assert_eq!(
+        rows,
+        ["allreduce mpi 256 i32 true", "allreduce mpi 32768 f64 true", "broadcast tutti 1024 f32 true"]
+    );
+    let words = "compat hccl-demo --test send_recv --ranks_list 0,1,2,1,1,0 -mpi -np 3 --size 64k --loop 3 --backend mpi";
+    let printed = Outcome::of(&mut with_mpi(&prefix, TUTTI, words)).exits(0).stdout;
+    assert_eq!(
+        (printed.matches("fine.").count(), printed.matches("hcclSendRecv_rank_").count()),
+        (3, 2),
+        "{printed}"
+    );
 }
