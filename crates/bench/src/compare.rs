@@ -47,6 +47,17 @@ fn time_and_noise(rows: &[&Row]) -> (f64, f64) {
     (time, within.max(between) / time)
 }
 
+/// How far cells drift between the runs for no reason: four standard deviations of their ratios. It is judged by the
+/// quarter of them that are most alike, which a real change in many cells leaves alone.
+fn drift(ratios: impl Iterator<Item = f64>) -> f64 {
+    const FEWEST_CELLS: usize = 40;
+    /// The width of a normal distribution's middle quarter.
+    const QUARTER: f64 = 0.637;
+    let logs = ratios.map(f64::ln).sorted_by(f64::total_cmp).collect_vec();
+    let widths = logs.windows(logs.len() / 4 + 1).map(|quarter| quarter[quarter.len() - 1] - quarter[0]);
+    if logs.len() < FEWEST_CELLS { 0.0 } else { (4.0 * widths.fold(f64::MAX, f64::min) / QUARTER).exp_m1() }
+}
+
 impl Comparison {
     /// A cell has changed if it is off by more than the noise of both runs and `tolerance`, a share, together.
     pub fn new(old: &Document, new: &Document, tolerance: f64) -> Result<Self> {
@@ -65,7 +76,9 @@ impl Comparison {
         };
         let worst_first =
             |a: &Change, b: &Change| b.ratio.total_cmp(&a.ratio).then_with(|| a.cell.cmp(&b.cell));
-        let changes = news.iter().filter_map(change).sorted_by(worst_first).collect_vec();
+        let mut changes = news.iter().filter_map(change).sorted_by(worst_first).collect_vec();
+        let least_allowed = 1.0 + tolerance + drift(changes.iter().map(|change| change.ratio));
+        changes.iter_mut().for_each(|change| change.allowed = change.allowed.max(least_allowed));
         if changes.is_empty() {
             let [old, new] = [old, new].map(|run| run.results.first().map_or("only links".into(), cell));
             return Err(Error::Usage(format!(

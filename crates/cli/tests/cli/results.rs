@@ -118,3 +118,20 @@ fn a_file_that_is_not_results_is_refused_with_the_cause() {
         assert!(refusal.contains(cause), "{refusal}");
     }
 }
+
+#[test]
+fn drift_between_sweeps_is_noise_and_hides_no_real_slowdown() {
+    let mut rng = fastrand::Rng::with_seed(7);
+    let mut sweep = |slowed: usize| {
+        let mut sweep = run(&[1.0; 200], 0.0);
+        for (index, row) in sweep["results"].as_array_mut().unwrap().iter_mut().enumerate() {
+            (row["bytes"], row["time_us"]) =
+                (json!(index), json!((1.0 + 0.2 * rng.f64()) * if index < slowed { 3.0 } else { 1.0 }));
+        }
+        sweep
+    };
+    for slowed in [0, 1, 100, 200] {
+        let said = on_files(&sweep(0), &sweep(slowed), "compare old new --format json").json();
+        assert_eq!(said["slower"].as_array().unwrap().len(), slowed);
+    }
+}
