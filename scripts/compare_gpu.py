@@ -45,7 +45,7 @@ def small(tutti: list[str]) -> None:
 
 
 def late(tutti: list[str]) -> None:
-    arguments = "allreduce -n 8 --threads --memory cuda --sizes 256M --late 3:10 --iters 5 --backend tutti,ordinary"
+    arguments = "allreduce -n 8 --threads --memory cuda --sizes 256M --late 3:10 --backend tutti,ordinary"
     ours, ordinary = (row["after_late_us"] for row in bench(tutti, arguments)["results"])
     print(f"256 MiB, 1 of 8 late: {ours:.0f} us after it, {ordinary / ours:.3f}x the ordinary call", flush=True)
 
@@ -57,8 +57,10 @@ def beside_mpi(tutti: list[str], prefix: Path, ranks: int, memory: str) -> None:
         "OMPI_MCA_opal_cuda_support": "true",
     }
     mpirun = f"{prefix}/bin/mpirun --allow-run-as-root --mca pml ob1 --mca btl self,smcuda -n {ranks}".split()
-    arguments = f"allreduce --backend tutti,mpi --memory {memory} --sizes 1K,16K,256K,4M,64M --iters 5"
-    rows = bench(mpirun + tutti, arguments, environment)["results"]
+    rows = []
+    for sizes, calls in [("1K,16K,256K", 300), ("4M", 45), ("64M", 5)]:
+        arguments = f"allreduce --backend tutti,mpi --memory {memory} --sizes {sizes} --iters {calls}"
+        rows += bench(mpirun + tutti, arguments, environment)["results"]
     pairs = [(ours, theirs["time_us"] / ours["time_us"]) for ours, theirs in zip(rows[::2], rows[1::2], strict=True)]
     cells = [f"{size_name(ours['bytes'])} {ratio:.2f}x ({ours['time_us']:.0f} us)" for ours, ratio in pairs]
     mean = statistics.geometric_mean(ratio for _, ratio in pairs)

@@ -190,7 +190,7 @@ impl Image {
         // Blocks that come and go share out the memory's bandwidth best. These packs a thread were fastest on an H100.
         let packs = match operands.len() {
             16.. => 8,
-            5.. => 1,
+            8.. => 1,
             _ => 4,
         };
         self.segment_len = self.segment_len.max(packs * 16 * THREADS / self.variant.widths()[0]);
