@@ -21,6 +21,10 @@ pub struct Comparison {
     faster: Vec<Change>,
     /// The cells of the new run with a wrong result.
     wrong: Vec<String>,
+    /// Whether the new run has reached its end.
+    complete: bool,
+    /// The unchanged cells in which a slowdown by half would pass for noise.
+    too_noisy: usize,
     only_old: usize,
     only_new: usize,
 }
@@ -61,6 +65,11 @@ fn drift(ratios: impl Iterator<Item = f64>) -> f64 {
 impl Comparison {
     /// A cell has changed if it is off by more than the noise of both runs and `tolerance`, a share, together.
     pub fn new(old: &Document, new: &Document, tolerance: f64) -> Result<Self> {
+        if old.results.is_empty() || new.results.is_empty() {
+            return Err(Error::Usage(
+                "links are not compared; `tutti report` shows those of several runs".into(),
+            ));
+        }
         let [olds, news]: [HashMap<_, _>; 2] =
             [old, new].map(|run| run.results.iter().into_group_map_by(|row| cell(row)));
         let change = |(cell, rows): (&String, &Vec<&Row>)| {
@@ -80,7 +89,7 @@ impl Comparison {
         let least_allowed = 1.0 + tolerance + drift(changes.iter().map(|change| change.ratio));
         changes.iter_mut().for_each(|change| change.allowed = change.allowed.max(least_allowed));
         if changes.is_empty() {
-            let [old, new] = [old, new].map(|run| run.results.first().map_or("only links".into(), cell));
+            let [old, new] = [old, new].map(|run| cell(&run.results[0]));
             return Err(Error::Usage(format!(
                 "the runs have no result in common: the old one begins with {old:?}, and the new with {new:?}"
             )));
@@ -96,14 +105,19 @@ impl Comparison {
                 .cloned()
                 .collect(),
             wrong: new.results.iter().filter(|row| row.wrong > 0).map(cell).unique().collect(),
+            complete: new.complete,
+            too_noisy: changes
+                .iter()
+                .filter(|change| change.allowed > change.ratio.max(1.0 / change.ratio).max(1.5 + tolerance))
+                .count(),
             only_old: olds.len() - changes.len(),
             only_new: news.len() - changes.len(),
         })
     }
 
-    /// Whether any cell has become slower, or is wrong.
+    /// Whether any cell has become slower or is wrong, or the new run has broken off.
     pub fn is_worse(&self) -> bool {
-        !self.slower.is_empty() || !self.wrong.is_empty()
+        !self.slower.is_empty() || !self.wrong.is_empty() || !self.complete
     }
 }
 
@@ -114,7 +128,8 @@ pub(crate) fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 
 
 impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { compared, mean_ratio, slower, faster, wrong, only_old, only_new } = self;
+        let Self { compared, mean_ratio, slower, faster, wrong, complete, too_noisy, only_old, only_new } =
+            self;
         wrong.iter().try_for_each(|cell| writeln!(f, "wrong   {}", cell.escape_debug()))?;
         for (verdict, changes) in [("slower", slower), ("faster", faster)] {
             for Change { cell, old_us, new_us, ratio, allowed } in changes {
@@ -128,6 +143,12 @@ impl fmt::Display for Comparison {
         }
         write!(f, "{compared} cells: {} slower, {} faster. ", slower.len(), faster.len())?;
         writeln!(f, "The new times are {mean_ratio:.3} of the old in the geometric mean.")?;
+        if *too_noisy > 0 {
+            writeln!(f, "{too_noisy} cells are so noisy that a slowdown by half would not show.")?;
+        }
+        if !complete {
+            writeln!(f, "The new run did not reach its end.")?;
+        }
         if only_old + only_new > 0 {
             writeln!(
                 f,

@@ -1,5 +1,6 @@
 //! `tutti bench`.
 
+use std::io::{self, Write, stdout};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -118,6 +119,23 @@ fn subject(text: &str) -> std::result::Result<Subject, String> {
     }
 }
 
+/// An output whose reader may leave, as `head` does, while the results are still being saved.
+struct Optional<W>(W);
+
+impl<W: Write> Write for Optional<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).or_else(|error| {
+            if error.kind() == io::ErrorKind::BrokenPipe { Ok(bytes.len()) } else { Err(error) }
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0
+            .flush()
+            .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+    }
+}
+
 fn or<T: Clone>(list: &[T], default: T) -> Vec<T> {
     if list.is_empty() { vec![default] } else { list.to_vec() }
 }
@@ -179,7 +197,12 @@ impl Arguments {
             (config.cases, left_out) = sweep.cases(ranks, config.algo.as_ref())?;
         }
         let saver = self.output.as_deref().map(Saver::boxed).transpose()?;
-        let reports = saver.into_iter().chain([self.format.printer(std::io::stdout())]).collect();
+        let printer = if saver.is_some() {
+            self.format.printer(Optional(stdout()))
+        } else {
+            self.format.printer(stdout())
+        };
+        let reports = saver.into_iter().chain([printer]).collect();
         Ok(Request {
             config,
             reports,

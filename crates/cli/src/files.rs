@@ -59,10 +59,20 @@ pub fn topology(text: &str) -> Result<Topology> {
     }
 }
 
-/// For a command that would otherwise find out after a long search.
-pub fn check_folder_of(path: &Path) -> Result {
-    let exists = std::path::absolute(path).is_ok_and(|path| path.parent().is_none_or(Path::is_dir));
-    if exists { Ok(()) } else { Err(about(path, "cannot write it: there is no such folder")) }
+/// For a command that would otherwise find out after long work.
+pub fn check_writable(path: &Path) -> Result {
+    let folder = std::path::absolute(path)
+        .ok()
+        .and_then(|path| Some(path.parent()?.to_owned()))
+        .filter(|folder| folder.is_dir());
+    let problem = match (path.metadata(), folder) {
+        (Ok(old), _) if old.is_dir() => "it is a folder",
+        (Ok(old), _) if !old.is_file() => return Ok(()),
+        (_, Some(folder)) if tempfile::tempfile_in(&folder).is_ok() => return Ok(()),
+        (_, Some(_)) => "its folder takes no new file",
+        (_, None) => "there is no such folder",
+    };
+    Err(about(path, format_args!("cannot write it: {problem}")))
 }
 
 pub fn write_or_print(path: Option<&Path>, text: &str) -> Result {

@@ -37,7 +37,13 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result {
-        launch(self.ranks, !self.no_pin, &self.command, &|_| Vec::new())
+        launch(&Launch {
+            ranks: self.ranks,
+            pin: !self.no_pin,
+            command: &self.command,
+            variables: &|_| Vec::new(),
+            ranks_explain: false,
+        })
     }
 }
 
@@ -50,6 +56,7 @@ struct Job {
     escalation: Option<(Signal, Instant)>,
     /// Whether ranks now end because of a signal that the user knows of.
     signalled: bool,
+    ranks_explain: bool,
 }
 
 /// As under `nohup`, which a handler would undo for the launcher and its ranks.
@@ -62,10 +69,17 @@ pub fn ignores_hangups() -> bool {
     }
 }
 
-/// More variables for the process with a number, which override the launcher's own.
-pub type Variables<'a> = dyn Fn(usize) -> Vec<(&'static str, String)> + 'a;
+pub struct Launch<'a> {
+    pub ranks: usize,
+    pub pin: bool,
+    pub command: &'a [OsString],
+    /// More for the process with a number, which override the launcher's own.
+    pub variables: &'a dyn Fn(usize) -> Vec<(&'static str, String)>,
+    /// Whether the ranks say themselves why they exit.
+    pub ranks_explain: bool,
+}
 
-pub fn launch(ranks: usize, pin: bool, command: &[OsString], variables: &Variables) -> Result {
+pub fn launch(launch: &Launch) -> Result {
     let mut signals = SignalsInfo::<WithOrigin>::new(
         [SIGCHLD, SIGINT, SIGTERM].into_iter().chain((!ignores_hangups()).then_some(SIGHUP)),
     )?;
@@ -74,8 +88,14 @@ pub fn launch(ranks: usize, pin: bool, command: &[OsString], variables: &Variabl
     // What a rank leaves behind, as a wrapper script does, comes to this process and can be stopped too.
     process::set_child_subreaper(Some(process::getpid())).map_err(std::io::Error::from)?;
 
-    let mut job = Job { ranks: Vec::new(), status: None, escalation: None, signalled: false };
-    job.start(ranks, pin, command, variables).inspect_err(|_| job.signal(Signal::KILL))?;
+    let mut job = Job {
+        ranks: Vec::new(),
+        status: None,
+        escalation: None,
+        signalled: false,
+        ranks_explain: launch.ranks_explain,
+    };
+    job.start(launch).inspect_err(|_| job.signal(Signal::KILL))?;
     while job.reap() {
         let patience =
             job.escalation.map_or(Duration::MAX, |(_, due)| due.saturating_duration_since(Instant::now()));
@@ -89,7 +109,7 @@ pub fn launch(ranks: usize, pin: bool, command: &[OsString], variables: &Variabl
 }
 
 impl Job {
-    fn start(&mut self, ranks: usize, pin: bool, command: &[OsString], variables: &Variables) -> Result {
+    fn start(&mut self, &Launch { ranks, pin, command, variables, .. }: &Launch) -> Result {
         let shares = pinning::shares(ranks).filter(|_| pin);
         let (launcher, name) = (process::getpid(), format!("{:032x}", fastrand::u128(..)));
         for rank in 0..ranks {
@@ -142,10 +162,11 @@ impl Job {
                 (NEGATIVE, format!("was killed by {}", name.unwrap_or("a signal")))
             }
         };
+        let is_explained = self.ranks_explain && status.exited();
         if self.status.is_none() {
-            tell(format_args!("rank {rank} {how}; stopping the job"));
+            (!is_explained).then(|| tell(format_args!("rank {rank} {how}; stopping the job")));
             (self.status, self.escalation) = (Some(code), Some((Signal::TERM, Instant::now() + GRACE)));
-        } else if !self.signalled && (self.status != Some(code) || status.signaled()) {
+        } else if !self.signalled && !is_explained && (self.status != Some(code) || status.signaled()) {
             tell(format_args!("rank {rank} {how}"));
         }
     }

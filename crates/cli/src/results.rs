@@ -43,6 +43,11 @@ impl Report {
             Some(path) if files::has_ending(path, ".svg") => Page::new(&runs)
                 .to_svg()
                 .ok_or_else(|| Failure::usage("links are drawn only on the HTML page"))?,
+            Some(path)
+                if [".json", ".csv", ".png", ".pdf"].iter().any(|ending| files::has_ending(path, ending)) =>
+            {
+                return Err(files::about(path, "a report is .html or .svg"));
+            }
             _ => Page::new(&runs).to_html(),
         };
         files::write_or_print(self.output.as_deref(), &text)
@@ -113,7 +118,7 @@ impl Saver {
 
 impl tutti_bench::Report for Saver {
     fn begin(&mut self, environment: &Environment) -> io::Result<()> {
-        files::check_folder_of(&self.path)?;
+        files::check_writable(&self.path)?;
         self.document.begin(environment)
     }
 

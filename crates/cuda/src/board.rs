@@ -43,10 +43,26 @@ pub(crate) enum Word {
 /// Streams write only the low half of a gate, so this keeps it open for good.
 const FORCED_OPEN: u64 = 1 << 40;
 
-pub(crate) struct Board {
+/// Zeroed host memory that the GPU can address.
+pub(crate) struct PinnedWords {
     pinned: Pinned,
     words: SharedWords,
 }
+
+impl PinnedWords {
+    /// A collective call if `shared`.
+    pub fn new(comm: Offload, context: &Arc<CudaContext>, len: usize, shared: bool) -> Result<Self> {
+        let words = comm.words(len, shared)?;
+        // SAFETY: the words are dropped after it.
+        Ok(Self { pinned: unsafe { Pinned::new(context, &words) }?, words })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.pinned.address
+    }
+}
+
+pub(crate) struct Board(PinnedWords);
 
 pub(crate) fn index(seat: usize, word: Word) -> usize {
     SEATS_AT + seat * SEAT_WORDS + word as usize
@@ -55,13 +71,11 @@ pub(crate) fn index(seat: usize, word: Word) -> usize {
 impl Board {
     /// A collective call if `shared`.
     pub fn new(comm: Offload, context: &Arc<CudaContext>, shared: bool) -> Result<Arc<Self>> {
-        let words = comm.words(SEATS_AT + MAX_PEERS * SEAT_WORDS, shared)?;
-        // SAFETY: the words are dropped after it.
-        Ok(Arc::new(Self { pinned: unsafe { Pinned::new(context, &words) }?, words }))
+        Ok(Arc::new(Self(PinnedWords::new(comm, context, SEATS_AT + MAX_PEERS * SEAT_WORDS, shared)?)))
     }
 
     pub fn address(&self) -> u64 {
-        self.pinned.address
+        self.0.address()
     }
 
     pub fn write(&self, seat: usize, word: Word, value: u32) -> WordOp {
@@ -97,6 +111,6 @@ impl std::ops::Deref for Board {
     type Target = [AtomicU64];
 
     fn deref(&self) -> &[AtomicU64] {
-        &self.words
+        &self.0.words
     }
 }

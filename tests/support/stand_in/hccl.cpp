@@ -68,6 +68,7 @@ int synDeviceAcquire(uint32_t *id, const char *) { return *id = 1, 0; }
 int synDeviceRelease(uint32_t) { return allocated.empty() && mapped.empty() ? 0 : SYN_INVALID; }
 int synDeviceGetName(char *name, int len, uint32_t) { return snprintf(name, len, "Stand-in"), 0; }
 int synDeviceMalloc(uint32_t, uint64_t bytes, uint64_t, uint32_t, uint64_t *address) {
+  if (bytes >> 36) return 4;
   return allocated[*address = uint64_t(malloc(bytes)) | DEVICE_BIT] = bytes, bytes ? 0 : SYN_INVALID;
 }
 int synDeviceFree(uint32_t, uint64_t address, uint32_t) { return free(within(allocated, address, 0)), allocated.erase(address), 0; }

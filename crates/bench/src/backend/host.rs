@@ -10,7 +10,7 @@ use tutti_ccl::{Communicator, Element, Kind, Route, with_element};
 
 use super::{Contender, Engine};
 use crate::case::{Layout, Round};
-use crate::{Case, Result};
+use crate::{Case, Error, Result};
 
 pub(super) type Buffer<'a, T> = Box<dyn DerefMut<Target = [T]> + 'a>;
 
@@ -60,7 +60,10 @@ pub(super) fn buffers<'a, T: Element>(
 ) -> Result<[Buffer<'a, T>; 2]> {
     let [input, output] = layout.lengths.map(|bytes| match (&own, bytes / size_of::<T>()) {
         (Some(alloc), len) => alloc(len),
-        (None, len) => Ok(Box::new(vec![T::zeroed(); len]) as Buffer<T>),
+        (None, len) => match bytemuck::try_zeroed_vec(len) {
+            Ok(memory) => Ok(Box::new(memory) as Buffer<T>),
+            Err(()) => Err(Error::Usage(format!("there is no memory for a buffer of {bytes} bytes"))),
+        },
     });
     Ok([input?, output?])
 }

@@ -1,19 +1,20 @@
 //! Starts or joins the ranks of a benchmark.
 
 mod interrupt;
+mod mpirun;
 mod progress;
 
-use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tutti_bench::{Audience, Backend, Config, Report};
+use itertools::Itertools;
+use tutti_bench::{Audience, Backend, Config, Contestant, Report};
 use tutti_ccl::schedule::parse_name;
 use tutti_ccl::{Communicator, GpuTransport, Placement, Settings, TransportKind};
 
 use crate::failure::{Failure, NEGATIVE, Result, tell};
 use crate::{compat, launch, pinning};
+pub use mpirun::mpirun;
 use progress::Progress;
 
 /// Set on the ranks that `-n` has started.
@@ -102,9 +103,10 @@ impl Job {
         let Some(members) = &self.members else { return be_rank(&world, &config, &audience) };
         let seat = members.iter().position(|&member| member == world.rank());
         let group = world.split(seat.is_some().into(), seat.unwrap_or(0))?;
-        seat.map_or(Ok(()), |_| be_rank(&group, &config, &audience))?;
-        // Across hosts, ranks pass on news for each other.
-        Ok(world.barrier()?)
+        let outcome = seat.map_or(Ok(()), |_| be_rank(&group, &config, &audience));
+        // Across hosts ranks pass on news for each other, so all stay. The members have told of any failure.
+        let met = world.barrier().map_err(|_| Failure::silent(NEGATIVE));
+        outcome.and(met)
     }
 
     fn check(
@@ -127,10 +129,29 @@ impl Job {
             )));
         }
         let size = self.members.as_ref().map_or(world_size, Vec::len);
-        let (request, mut settings) = (request(size)?, Settings::from_env()?);
+        let (mut request, mut settings) = (request(size)?, Settings::from_env()?);
         request.config.validate(size, start.unwrap_or(1).min(size), self.threads)?;
         let is_on_gpu = request.config.contestants().iter().any(|contestant| contestant.memory.is_on_gpu());
         settings.timeout = self.timeout.unwrap_or(settings.timeout);
+        let is_tutti =
+            |contestant: &Contestant| matches!(contestant.backend, Backend::Tutti | Backend::Ordinary);
+        let (own, others): (Vec<_>, Vec<_>) = request.config.contestants().into_iter().partition(is_tutti);
+        match self.transports[..] {
+            [] => {}
+            _ if own.is_empty() => {
+                return Err(Failure::usage("--transport is for Tutti, which is not among the back ends"));
+            }
+            _ if !self.transports.iter().map(std::mem::discriminant).all_unique() => {
+                return Err(Failure::usage(
+                    "--transport takes one transport for the host, and one for the GPU",
+                ));
+            }
+            _ => request.notes.extend(
+                others
+                    .first()
+                    .map(|other| format!("--transport is Tutti's alone; {} chooses its own", other.backend)),
+            ),
+        }
         for &transport in &self.transports {
             match transport {
                 Transport::Host(kind) if self.threads => {
@@ -167,19 +188,17 @@ impl Job {
             of_part.chain([(STARTED, "1".into())]).collect()
         };
         match (uses_mpi, &self.part) {
-            (false, _) => launch::launch(ranks, true, &command, &variables),
-            (true, None) => {
-                Err(become_mpirun(["-n".into(), ranks.to_string().into()].into_iter().chain(command)))
-            }
+            (false, _) => launch::launch(&launch::Launch {
+                ranks,
+                pin: true,
+                command: &command,
+                variables: &variables,
+                ranks_explain: true,
+            }),
+            (true, None) => mpirun(["-n".into(), ranks.to_string().into()].into_iter().chain(command)),
             (true, Some(_)) => Err(Failure::usage("MPI's ranks on several hosts must be started by mpirun")),
         }
     }
-}
-
-/// Returns only if that fails.
-pub fn become_mpirun(arguments: impl IntoIterator<Item = OsString>) -> Failure {
-    let error = std::process::Command::new("mpirun").args(arguments).env(STARTED, "1").exec();
-    Failure::usage(format!("MPI needs an mpirun on the PATH to start its ranks: {error}"))
 }
 
 fn be_rank(comm: &Communicator, config: &Config, audience: &Audience) -> Result {

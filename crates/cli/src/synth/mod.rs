@@ -134,7 +134,7 @@ impl Arguments {
         let model = if self.scratch { Model::Scratch } else { Model::Accumulator };
         let problem =
             Problem::new(&topology, collective(&self.collective, topology.nodes(), &self.root)?, model)?;
-        self.output.iter().try_for_each(|path| files::check_folder_of(path))?;
+        self.output.iter().try_for_each(|path| files::check_writable(path))?;
         if let Some(path) = self.output.as_ref().filter(|path| {
             self.pareto && [".json", ".xml"].iter().any(|ending| files::has_ending(path, ending))
         }) {

@@ -97,6 +97,10 @@ fn a_bad_request_gets_one_message_and_status_2() {
         ("bench allreduce -n 2 --backend hccl --op prod", "HCCL has no prod"),
         ("bench allreduce -n 2 --backend mpi --sizes 2G:u8", "MPI has no count above"),
         ("bench broadcast -n 2 --backend mpi --place out", "MPI has no broadcast out of place"),
+        ("bench allreduce -n 2 -o /", "it is a folder"),
+        ("bench allreduce -n 2 -o /proc/r.json", "takes no new file"),
+        ("bench allreduce -n 2 --transport tcp,shm", "one transport for the host"),
+        ("bench allreduce -n 2 --transport tcp --backend nccl", "--transport is for Tutti"),
         ("bench links", "links are measured among 2"),
         ("bench links -n 2 --dtype i8", "--dtype does not go with links"),
         ("bench allreduce -n 2 -o /no/such/folder/r.json", "there is no such folder"),
@@ -197,4 +201,23 @@ fn a_run_that_is_interrupted_or_killed_keeps_its_rows() {
         );
         assert!(signal == Signal::KILL || printed == saved, "{flags}");
     }
+}
+
+#[test]
+fn saving_goes_on_when_the_reader_of_the_table_leaves() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = format!(
+        "{} bench allreduce -n 2 --sizes 4..4K -o r.json | head -1; grep -c time_us r.json",
+        crate::TUTTI
+    );
+    let outcome = Outcome::of(Command::new("sh").args(["-c", &script]).current_dir(&folder)).exits(0);
+    assert!(outcome.stdout.ends_with("\n11\n"), "{}", outcome.stdout);
+}
+
+#[test]
+fn a_lack_of_memory_is_a_refusal() {
+    let script =
+        format!("ulimit -v 1500000; exec {} bench allreduce -n 2 --sizes 1G --format json", crate::TUTTI);
+    let refusal = Outcome::of(Command::new("sh").args(["-c", &script])).exits(2).stderr;
+    assert_eq!(refusal.matches("there is no memory").count(), 1, "{refusal}");
 }

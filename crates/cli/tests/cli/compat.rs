@@ -100,7 +100,11 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("all_reduce_perf -o mulsum", "unknown operator \"mulsum\""),
         ("all_reduce_perf -G 1", "-G needs a GPU"),
         ("all_reduce_perf -b 2M -e 1M", "is above -e"),
-        ("all_reduce_perf -b 0 -f 2", "more than 65536 sizes"),
+        ("all_reduce_perf -b 0 -f 2", "does not get beyond -b 0"),
+        ("all_reduce_perf -b 1 -i 1", "more than 65536 sizes"),
+        ("hccl-demo --nranks 2 --test scale_validation --scaleout_bw 1G", "in one box"),
+        ("hccl-demo --nranks 3 --custom_comm 1,2 --test_root 9", "--test_root 9"),
+        ("hccl-demo --nranks 3 --custom_comm 1,2 --csv_path /no/such/folder/r.csv", "r.csv"),
         ("all_reduce_perf --ranks 2 -g 2", "cannot honour -g"),
         ("reduce_perf -r 1", "root 1"),
         ("hypercube_perf", "unknown test"),
@@ -116,7 +120,9 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     ] {
         let outcome = compat(0, arguments).exits(2);
         assert!(
-            outcome.stderr.matches(cause).count() == 1 && outcome.stdout.is_empty(),
+            outcome.stderr.matches(cause).count() == 1
+                && outcome.stderr.matches("tutti: ").count() <= 1
+                && outcome.stdout.is_empty(),
             "{arguments}: {}",
             outcome.stderr
         );

@@ -186,3 +186,21 @@ fn groups_lists_and_validation_work() {
             .contains("8 pair(s)")
     );
 }
+
+#[test]
+fn flags_override_variables_and_empty_ones_do_not_count() {
+    let mut command = with_devices(0, 0, "compat hccl-demo --nranks 2 --size 64k --loop 1");
+    command.envs([
+        ("HCCL_SIZE_RANGE_MIN", "64"),
+        ("HCCL_SIZE_RANGE_MAX", "128"),
+        ("HCCL_RANKS_LIST", ""),
+        ("HCCL_DEMO_CSV_PATH", ""),
+    ]);
+    assert!(Outcome::of(&mut command).exits(0).stdout.contains("dataSize=65536"));
+    assert!(
+        on_gaudis(2, "bench allreduce -n 2 --backend hccl --sizes 900G")
+            .exits(2)
+            .stderr
+            .contains("out of memory")
+    );
+}

@@ -1,7 +1,7 @@
 //! Beside real MPIs, which `scripts/compare_mpi.py --install-only` puts in .peers.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use crate::{Outcome, TUTTI, peers};
 
@@ -135,11 +135,34 @@ fn other_tools_command_lines_start_mpi() {
         rows,
         ["allreduce mpi 256 i32 true", "allreduce mpi 32768 f64 true", "broadcast tutti 1024 f32 true"]
     );
-    let words = "compat hccl-demo --test send_recv --ranks_list 0,1,2,1,1,0 -mpi -np 3 --size 64k --loop 3 --backend mpi";
+    let words = "compat hccl-demo --test send_recv --ranks_list 0,1,2,1,1,0 -mpi -np 3 --nranks 3 --size 64k --loop 3 --backend mpi";
     let printed = Outcome::of(&mut with_mpi(&prefix, TUTTI, words)).exits(0).stdout;
     assert_eq!(
         (printed.matches("fine.").count(), printed.matches("hcclSendRecv_rank_").count()),
         (3, 2),
         "{printed}"
     );
+}
+
+#[test]
+fn an_interrupt_keeps_what_ranks_print_through_mpirun() {
+    for prefix in ["impi-rt", "openmpi", "mpich"].into_iter().filter_map(installed) {
+        let folder = tempfile::tempdir().unwrap();
+        let mut command =
+            with_mpi(&prefix, TUTTI, "bench allreduce -n 2 --backend mpi --time 0.3 --format json -o r.json");
+        let mut job =
+            command.current_dir(&folder).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        while !folder.path().join("r.json").exists() && job.try_wait().unwrap().is_none() {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        rustix::process::kill_process(rustix::process::Pid::from_child(&job), rustix::process::Signal::INT)
+            .unwrap();
+        let printed = job.wait_with_output().unwrap().stdout;
+        let document = serde_json::Deserializer::from_slice(&printed)
+            .into_iter::<serde_json::Value>()
+            .next()
+            .unwrap()
+            .unwrap();
+        assert!(document["complete"] == false && document["results"][0]["bytes"] == 64, "{document}");
+    }
 }

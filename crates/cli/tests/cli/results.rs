@@ -81,6 +81,8 @@ fn on_files(old: &Value, new: &Value, arguments: &str) -> Outcome {
 fn only_a_slowdown_beyond_the_noise_exits_1() {
     let mut wrong = run(&[10.0], 0.0);
     wrong["results"][0]["wrong"] = json!(1);
+    let mut broken_off = run(&[10.0], 0.0);
+    broken_off["complete"] = json!(false);
     for (old, new, flags, status) in [
         (run(&[10.0], 0.1), run(&[10.9], 0.1), "", 0),
         (run(&[10.0], 0.1), run(&[10.9], 0.1), " --tolerance 5%", 1),
@@ -89,9 +91,16 @@ fn only_a_slowdown_beyond_the_noise_exits_1() {
         (run(&[8.0, 10.0, 12.0], 0.1), run(&[12.0], 0.1), "", 0),
         (run(&[10.0], 0.1), run(&[5.0], 0.1), "", 0),
         (run(&[10.0], 0.1), wrong, "", 1),
+        (run(&[10.0], 0.1), broken_off, "", 1),
     ] {
         on_files(&old, &new, &format!("compare old new{flags}")).exits(status);
     }
+    assert!(
+        on_files(&run(&[10.0], 9.0), &run(&[15.0], 0.0), "compare old new")
+            .exits(0)
+            .stdout
+            .contains("1 cells are so noisy")
+    );
     let said =
         on_files(&run(&[10.0], 0.0), &run(&[20.0], 0.0), "compare old new --format json").exits(1).json();
     assert_eq!((&said["compared"], &said["slower"][0]["ratio"]), (&json!(1), &json!(2.0)));
@@ -111,6 +120,7 @@ fn a_file_that_is_not_results_is_refused_with_the_cause() {
         (json!({"format": "tutti-bench", "version": 2, "results": 1}), "compare old new", "has version 2"),
         (run(&[], 0.0), "report new", "it has no results"),
         (run(&[-1.0], 0.0), "report new", "result 1 lacks"),
+        (good.clone(), "report old -o other.json", "a report is .html or .svg"),
         (other, "compare old new", "no result in common"),
         (good.clone(), "report old new -o ./new", "would replace these results"),
     ] {

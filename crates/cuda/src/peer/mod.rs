@@ -24,7 +24,7 @@ use tutti_ccl::offload::{Attendance, Offload, Source};
 use tutti_ccl::schedule::plan::{Area, Counts};
 use tutti_ccl::{Algorithm, Kind};
 
-use crate::board::Board;
+use crate::board::{Board, PinnedWords};
 use crate::driver::{Allocation, Scratch};
 use crate::job::{Job, Ran};
 use crate::kernel::{self, Areas, Function, Functions, Scope, Variant, Venue};
@@ -36,6 +36,8 @@ use tie::Ties;
 const SMALL_BYTES: usize = 32 << 10;
 /// For an input, and as much for an output. Each slice costs a turn of the GPU for every process.
 const WINDOW_BYTES: usize = 16 << 20;
+/// The same in pinned memory, for small calls. Most copies there need no turn.
+const HOST_WINDOW_BYTES: usize = 1 << 20;
 
 pub(crate) fn random() -> u64 {
     RandomState::new().hash_one(std::process::id())
@@ -70,6 +72,8 @@ pub(crate) struct Peers {
     venue: Venue,
     /// Each rank's arena, followed by its windows.
     arenas: Shared,
+    /// Each rank's two, where processes share a GPU.
+    host_windows: Option<PinnedWords>,
     /// Whether ranks of different launches may use each other's buffers.
     allows_direct: bool,
     registered: Vec<(u64, Weak<Shared>)>,
@@ -95,6 +99,9 @@ impl Peers {
         let windows = if seating.mixes_contexts { 2 * WINDOW_BYTES } else { 0 };
         let arena = Arc::new(Allocation::new(stream, kernel::arena_bytes(ranks, seating.blocks) + windows)?);
         let arenas = Shared::new(comm, context, &seating, arena.address, Some(&arena))?;
+        let host_words = ranks * 2 * HOST_WINDOW_BYTES / size_of::<u64>();
+        let host_windows =
+            seating.mixes_contexts.then(|| PinnedWords::new(comm, context, host_words, true)).transpose()?;
         let board = Board::new(comm, context, true)?;
         Ok(Self {
             venue: Venue {
@@ -105,6 +112,7 @@ impl Peers {
             },
             ties: Ties::new(stream.clone(), board, seating, comm.0.rank())?,
             arenas,
+            host_windows,
             allows_direct,
             registered: Vec::new(),
             in_use: Vec::new(),
@@ -239,8 +247,14 @@ impl Peers {
     unsafe fn run_in_windows(&mut self, job: &Job, function: Function, work: Work) -> Result<()> {
         let (stream, start) =
             (self.ties.stream.clone(), kernel::arena_bytes(self.venue.ranks, self.venue.blocks));
-        let areas = self
-            .areas(|rank| [start, start + WINDOW_BYTES].map(|offset| self.arenas.base(rank) + offset as u64));
+        let areas = self.areas(|rank| {
+            match self.host_windows.as_ref().filter(|_| job.bytes() <= HOST_WINDOW_BYTES) {
+                Some(windows) => {
+                    [0, 1].map(|side| windows.address() + ((2 * rank + side) * HOST_WINDOW_BYTES) as u64)
+                }
+                None => [start, start + WINDOW_BYTES].map(|offset| self.arenas.base(rank) + offset as u64),
+            }
+        });
         let [input, output, ..] = areas[job.rank()];
         for slice in window::slices(job, WINDOW_BYTES)? {
             let part = Part {

@@ -8,7 +8,8 @@ use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{CommandFactory, Parser};
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use itertools::Itertools;
 use strum::VariantArray;
 use tutti_bench::parse_size;
@@ -16,7 +17,7 @@ use tutti_ccl::Placement;
 
 use super::Substitute;
 use crate::failure::{Failure, OUT_OF_TIME, Result, launched_rank};
-use crate::job::{Job, Part, become_mpirun};
+use crate::job::{Job, Part, mpirun};
 use crate::{named, positive};
 use test::Test;
 
@@ -51,7 +52,7 @@ struct Arguments {
     #[arg(long, env = "HCCL_DEMO_TEST_SIZE", default_value = "32M", value_parser = parse_size)]
     size: usize,
     /// The first and the last size, as in HCCL_SIZE_RANGE_MIN and HCCL_SIZE_RANGE_MAX
-    #[arg(long, num_args = 2, value_names = ["MIN", "MAX"], value_parser = parse_size)]
+    #[arg(long, action = clap::ArgAction::Set, num_args = 2, value_names = ["MIN", "MAX"], value_parser = parse_size)]
     size_range: Vec<usize>,
     #[arg(long, env = "HCCL_SIZE_RANGE_MIN", hide = true, requires = "size_range_max", value_parser = parse_size)]
     size_range_min: Option<usize>,
@@ -91,10 +92,10 @@ struct Arguments {
     check_correctness: u8,
     /// Append the reporting rank's row to this file
     #[arg(long, env = "HCCL_DEMO_RESULT_CSV")]
-    result_csv: Option<OsString>,
+    result_csv: Option<PathBuf>,
     /// Append each rank's row, as in 2022, to this file
     #[arg(long, env = "HCCL_DEMO_CSV_PATH")]
-    csv_path: Option<OsString>,
+    csv_path: Option<PathBuf>,
 
     /// The ranks of the whole job
     #[arg(long, env = "HCCL_NRANKS", value_parser = positive())]
@@ -130,7 +131,7 @@ struct Arguments {
     #[arg(long, aliases = ["no_color", "clean"])]
     same_buffers: bool,
     #[arg(long, env = "HCCL_DEMO_DATA_CSV", hide = true)]
-    data_csv: Option<OsString>,
+    data_csv: Option<PathBuf>,
     #[arg(long, hide = true)]
     ignore_mpi_errors: bool,
     #[arg(long, hide = true, action = clap::ArgAction::Help)]
@@ -182,15 +183,24 @@ impl Words {
     pub fn run(self) -> Result {
         let (mut own, rest) = self.sort();
         let starts_mpirun = own.iter().any(|word| word == "--mpi") && !rest.is_empty();
-        let arguments = Arguments::try_parse_from(own.iter().chain(rest.iter().filter(|_| !starts_mpirun)))?;
+        // An empty variable is as good as none.
+        let is_empty = |flag: &clap::Arg| {
+            flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty())
+        };
+        let command =
+            Arguments::command().mut_args(|flag| if is_empty(&flag) { flag.env(None) } else { flag });
+        let matches =
+            command.try_get_matches_from(own.iter().chain(rest.iter().filter(|_| !starts_mpirun)))?;
+        let mut arguments = Arguments::from_arg_matches(&matches)?;
+        if matches.value_source("size") == Some(ValueSource::CommandLine) {
+            arguments.size_range_min = None;
+        }
         if arguments.list_tests {
             return Ok(writeln!(stdout(), "{}", Test::VARIANTS.iter().join("\n"))?);
         } else if starts_mpirun {
             own.splice(..0, ["compat".into(), "hccl-demo".into()]);
             let words = |words: Vec<String>| words.into_iter().map(OsString::from);
-            return Err(become_mpirun(
-                words(rest).chain([std::env::current_exe()?.into()]).chain(words(own)),
-            ));
+            return mpirun(words(rest).chain([std::env::current_exe()?.into()]).chain(words(own)));
         }
         let job = arguments
             .job()
@@ -206,10 +216,6 @@ impl Words {
         }
         arguments.measure(job)
     }
-}
-
-fn named_file(path: &Option<OsString>) -> Option<PathBuf> {
-    path.clone().filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
 impl Arguments {
@@ -228,11 +234,13 @@ impl Arguments {
 
     fn job(&self) -> Result<Job> {
         let refused = [
-            ("--data_csv (HCCL_DEMO_DATA_CSV)", named_file(&self.data_csv).is_some()),
+            ("--data_csv (HCCL_DEMO_DATA_CSV)", self.data_csv.is_some()),
             ("--ignore_mpi_errors", self.ignore_mpi_errors),
         ];
         if let Some((flag, _)) = refused.iter().find(|(_, is_given)| *is_given) {
             return Err(Failure::usage(format!("Tutti cannot honour {flag}")));
+        } else if self.nranks.is_some_and(|ranks| self.test_root >= ranks) {
+            return Err(Failure::usage(format!("--test_root {} is not below --nranks", self.test_root)));
         } else if !self.custom_comm.iter().all_unique() {
             return Err(Failure::usage("--custom_comm names a rank twice"));
         }
@@ -242,7 +250,17 @@ impl Arguments {
         };
         let (per_node, node) = (self.ranks_per_node(), self.node_id.unwrap_or(0));
         match (self.nranks, self.rank) {
-            (None, None) if Placement::from_env()?.is_some() => Ok(job),
+            (asked, None)
+                if let Some(Placement { size, launcher, .. }) =
+                    Placement::from_env()?.filter(|it| it.size > 1 || asked.is_none()) =>
+            {
+                match asked {
+                    Some(asked) if asked != size => {
+                        Err(Failure::usage(format!("--nranks is {asked}, but {launcher} has started {size}")))
+                    }
+                    _ => Ok(job),
+                }
+            }
             (None, _) => Err(Failure::usage("give --nranks (HCCL_NRANKS), or -mpi and mpirun's own flags")),
             (Some(size), Some(rank)) if rank >= size => {
                 Err(Failure::usage(format!("HCCL_RANK is {rank}, but ranks are 0 to {}", size - 1)))

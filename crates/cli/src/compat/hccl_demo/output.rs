@@ -1,7 +1,7 @@
 //! What hccl_demo prints and appends. Rank 0 does it for all.
 
-use std::ffi::OsString;
 use std::io::{self, Write, stdout};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -9,7 +9,7 @@ use itertools::Itertools;
 use tutti_bench::{Case, Environment, LinkMatrix, Pattern, RankResult, Report, Row};
 
 use super::test::Test;
-use super::{Arguments, Measure, named_file};
+use super::{Arguments, Measure};
 
 pub struct Output {
     arguments: Arguments,
@@ -20,14 +20,14 @@ pub struct Output {
 }
 
 /// One write, which jobs that share the file do not tear.
-fn append(path: &Option<OsString>, rows: &str) -> io::Result<()> {
-    let Some(path) = named_file(path) else { return Ok(()) };
+fn append(path: &Option<PathBuf>, rows: &str) -> io::Result<()> {
+    let Some(path) = path else { return Ok(()) };
     let appended = std::fs::File::options()
         .append(true)
         .create(true)
-        .open(&path)
+        .open(path)
         .and_then(|mut file| file.write_all(rows.as_bytes()));
-    Ok(appended.map_err(|error| crate::files::about(&path, error))?)
+    Ok(appended.map_err(|error| crate::files::about(path, error))?)
 }
 
 impl Output {
@@ -79,8 +79,14 @@ impl Report for Output {
         let (reporters, row_of) = (self.reporters(case, *ranks), |rank| {
             format!("{test},{},{data_type},{size},{calls}", world_rank(rank))
         });
+        let factor = |rank| match case.pattern {
+            Pattern::Pairs(_) => {
+                reporters.iter().find(|reporter| reporter.0 == rank).map_or(1.0, |reporter| reporter.1)
+            }
+            _ => reporters[0].1,
+        };
         let old_row = |(rank, result): (usize, &RankResult)| {
-            format!("{},{:.3} MB/s\n", row_of(rank), size as f64 / result.mean * reporters[0].1 / 1e6)
+            format!("{},{:.3} MB/s\n", row_of(rank), size as f64 / result.mean * factor(rank) / 1e6)
         };
         append(&self.arguments.csv_path, &by_rank.iter().enumerate().map(old_row).join(""))?;
         for (rank, factor) in reporters {

@@ -112,10 +112,8 @@ impl Arguments {
     }
 
     fn objection(&self, ranks: usize, backend: Backend) -> Option<String> {
-        let (is_validation, has_csv) = (
-            self.test == Test::ScaleValidation,
-            [&self.csv_path, &self.result_csv].map(super::named_file).iter().any(Option::is_some),
-        );
+        let (is_validation, has_csv) =
+            (self.test == Test::ScaleValidation, self.csv_path.is_some() || self.result_csv.is_some());
         Some(match () {
             _ if self.root() >= ranks => {
                 format!("--test_root {} is out of range: ranks are 0 to {}", self.test_root, ranks - 1)
@@ -126,6 +124,12 @@ impl Arguments {
             }
             _ if self.scaleout_bw.is_some() != is_validation => {
                 "--scaleout_bw and scale_validation need each other".into()
+            }
+            _ if is_validation && ranks <= self.box_len() => {
+                format!(
+                    "all {ranks} ranks are in one box of {}, so no pair is to be validated; see --scaleup_group_size",
+                    self.box_len()
+                )
             }
             _ if is_validation && (has_csv || self.sizes().len() > 1) => {
                 "scale_validation takes one size, and writes no CSV".into()

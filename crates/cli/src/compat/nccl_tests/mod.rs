@@ -203,6 +203,9 @@ impl Arguments {
         match sizes.len() {
             0 => Err(Failure::usage(format!("-b {} is above -e {}", self.minbytes, self.maxbytes))),
             1..=MOST_SIZES => Ok(sizes),
+            _ if sizes[0] == sizes[1] => {
+                Err(Failure::usage(format!("the step of -i or -f does not get beyond -b {}", sizes[0])))
+            }
             _ => Err(Failure::usage(format!("-b, -e, -i and -f give more than {MOST_SIZES} sizes"))),
         }
     }
