@@ -30,11 +30,10 @@ fn ranks_find_out_who_is_late() {
         let (mut memory, ranks) = (rank.gpu.alloc::<u8>(40 << 20).unwrap(), rank.comm.size());
         let case = Case::new(Kind::Allreduce, DType::F32, Op::Sum, 4_200_001);
         call(rank, &case, &mut memory, &[], 0);
-        assert_eq!(call(rank, &case, &mut memory, &[0], 500), [0]);
-        assert_eq!(
-            call(rank, &Case { in_place: !0, skew: 1, ..case.clone() }, &mut memory, &[ranks - 2], 500),
-            [ranks - 2]
-        );
+        // With few cores, another rank may really be late too.
+        for (case, late) in [(&case, 0), (&Case { in_place: !0, skew: 1, ..case.clone() }, ranks - 2)] {
+            assert!(call(rank, case, &mut memory, &[late], 500).contains(&late));
+        }
         // These arrive in the middle of the early work, or before it.
         for (late, delay_ms) in [(&[1][..], 1), (&[3], 4), (&[1, 2], 30)] {
             call(rank, &Case { in_place: 6, ..case.clone() }, &mut memory, late, delay_ms);
