@@ -9,6 +9,7 @@ mod config;
 mod contestant;
 mod data;
 mod environment;
+pub mod join;
 mod late;
 mod links;
 mod measure;
@@ -60,6 +61,9 @@ pub enum Error {
     /// The GPU failed.
     #[error(transparent)]
     Gpu(#[from] tutti_cuda::Error),
+    /// A join failed.
+    #[error(transparent)]
+    Join(#[from] tutti_join::Error),
     /// Another library failed.
     #[error(transparent)]
     Vendor(#[from] tutti_vendor::Error),

@@ -28,12 +28,25 @@ enum Place {
     In,
 }
 
+#[derive(clap::Subcommand)]
+enum Other {
+    /// Time a join of generated tables
+    Join(crate::bench_join::Arguments),
+}
+
 #[derive(clap::Args)]
+#[command(
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    disable_help_subcommand = true
+)]
 pub struct Arguments {
+    #[command(subcommand)]
+    other: Option<Other>,
     /// Any of allreduce, reduce, broadcast, allgather, reduce_scatter, alltoall, gather, scatter, sendrecv, scan,
     /// barrier and p2p, separated by commas; `all` collectives; or `links`, between all pairs of ranks
-    #[arg(value_parser = subject, value_name = "OPERATIONS")]
-    subject: Subject,
+    #[arg(value_parser = subject, value_name = "OPERATIONS", required = true)]
+    subject: Option<Subject>,
     /// Start this many ranks here, instead of joining the job of mpirun, srun, torchrun or `tutti run`
     #[arg(short = 'n', long, value_parser = crate::local_ranks())]
     ranks: Option<usize>,
@@ -142,6 +155,9 @@ fn or<T: Clone>(list: &[T], default: T) -> Vec<T> {
 
 impl Arguments {
     pub fn run(self) -> Result {
+        if let Some(Other::Join(arguments)) = self.other {
+            return arguments.run();
+        }
         let job = Job {
             ranks: self.ranks,
             threads: self.threads,
@@ -173,9 +189,9 @@ impl Arguments {
         };
         let (contestants, mut left_out) = (Contestant::all(&self.backend, &self.memory)?, Vec::new());
         let operations = match &self.subject {
-            Subject::Operations(operations) => operations.clone(),
-            Subject::All => Kind::BUILT_IN.iter().copied().map(Operation::Collective).collect(),
-            Subject::Links => Vec::new(),
+            Some(Subject::Operations(operations)) => operations.clone(),
+            Some(Subject::All) => Kind::BUILT_IN.iter().copied().map(Operation::Collective).collect(),
+            _ => Vec::new(),
         };
         if operations.is_empty() {
             config.links = Some(self.link_test(contestants)?);
@@ -192,7 +208,7 @@ impl Arguments {
                 roots: or(&self.root, 0),
                 places: self.place.iter().map(|&place| place == Place::In).collect(),
                 contestants,
-                is_lenient: matches!(self.subject, Subject::All) || self.place.len() > 1,
+                is_lenient: matches!(self.subject, Some(Subject::All)) || self.place.len() > 1,
             };
             (config.cases, left_out) = sweep.cases(ranks, config.algo.as_ref())?;
         }

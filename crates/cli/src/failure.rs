@@ -84,6 +84,7 @@ impl From<tutti_bench::Error> for Failure {
             tutti_bench::Error::Tutti(error) | tutti_bench::Error::Gpu(tutti_cuda::Error::Ranks(error)) => {
                 error.into()
             }
+            tutti_bench::Error::Join(error) => error.into(),
             tutti_bench::Error::Output(error) => error.into(),
             tutti_bench::Error::Interrupted => Self::new(INTERRUPTED, error),
             _ if error.is_bad_request() => Self::usage(error),
@@ -109,5 +110,15 @@ impl From<clap::Error> for Failure {
 impl From<Failure> for std::io::Error {
     fn from(failure: Failure) -> Self {
         Self::other(failure.message.unwrap_or_default())
+    }
+}
+
+impl From<tutti_join::Error> for Failure {
+    fn from(error: tutti_join::Error) -> Self {
+        match error {
+            tutti_join::Error::Ranks(error) => error.into(),
+            tutti_join::Error::Invalid(_) => Self::usage(error),
+            _ => Self::new(NEGATIVE, error),
+        }
     }
 }

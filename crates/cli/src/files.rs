@@ -87,18 +87,18 @@ pub fn read_verified(path: &Path) -> Result<Verified> {
 }
 
 /// Replaces the file in one step, so that a failure leaves the old one whole.
-pub fn write_atomically(path: &Path, text: &str) -> Result {
+pub fn write_atomically(path: &Path, content: impl AsRef<[u8]>) -> Result {
     let write = || {
         let old = path.metadata().ok();
         if old.as_ref().is_some_and(|old| !old.is_file()) {
-            return std::fs::write(path, text);
+            return std::fs::write(path, &content);
         }
         let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let permissions = old.map_or(Permissions::from_mode(0o666), |old| old.permissions());
         let mut file = tempfile::Builder::new()
             .permissions(permissions)
             .tempfile_in(target.parent().unwrap_or(&target))?;
-        file.write_all(text.as_bytes())?;
+        file.write_all(content.as_ref())?;
         file.as_file().sync_all()?;
         file.persist(target).map(drop).map_err(|error| error.error)
     };

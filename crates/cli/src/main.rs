@@ -1,6 +1,7 @@
 //! The `tutti` command. It translates arguments and results; the work is done in the libraries.
 
 mod bench;
+mod bench_join;
 mod compat;
 mod doctor;
 mod export;

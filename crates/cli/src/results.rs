@@ -109,7 +109,7 @@ impl Saver {
         let is_due =
             is_last || began >= self.next_save && self.path.metadata().ok().is_none_or(|file| file.is_file());
         if is_due && !(results.is_empty() && links.is_empty()) {
-            files::write_atomically(&self.path, &self.document.to_json())?;
+            files::write_atomically(&self.path, self.document.to_json())?;
             self.next_save = began + 10 * began.elapsed();
         }
         Ok(())

@@ -144,7 +144,7 @@ impl Plan {
         let summary = Summary::of(&schedule);
         let verified = schedule.verify()?;
         match &self.output {
-            Some(path) => files::write_atomically(path, &verified.to_json())?,
+            Some(path) => files::write_atomically(path, verified.to_json())?,
             None => return Ok(stdout().write_all(verified.to_json().as_bytes())?),
         }
         summary.print(&Ok(verified), self.format)

@@ -96,7 +96,9 @@ impl Job {
         let audience = Arc::new(Audience::new(reports));
         interrupt::watch(audience.clone(), placement.rank == speaker)?;
         if let Some(ranks) = start {
-            return start_threads(Communicator::threads(ranks, &settings)?, &config, &audience);
+            return start_threads(Communicator::threads(ranks, &settings)?, |comm| {
+                be_rank(comm, &config, &audience)
+            });
         }
         config.open_mpi().map_err(|error| Failure::from(error).said_once(placement.rank))?;
         let world = Communicator::join(&placement, &settings)?;
@@ -109,18 +111,38 @@ impl Job {
         outcome.and(met)
     }
 
+    /// Runs something other than a benchmark of collectives. All ranks must fail if one does.
+    pub fn run(self, rank: impl Fn(&Communicator) -> Result + Sync) -> Result {
+        let placement = Placement::from_env()?.unwrap_or_else(|| Placement::new(0, 1, ""));
+        let (start, mut settings) =
+            (self.ranks.filter(|_| std::env::var_os(STARTED).is_none()), Settings::from_env()?);
+        Self::check_launcher(&placement, start)
+            .and_then(|()| self.set_transports(&mut settings, false))
+            .map_err(|failure| failure.said_once(placement.rank))?;
+        let rank = |comm: &Communicator| rank(comm).map_err(|failure| failure.said_once(comm.rank()));
+        match start {
+            Some(ranks) if self.threads => start_threads(Communicator::threads(ranks, &settings)?, rank),
+            Some(ranks) => self.start_processes(ranks, settings.transport == Some(TransportKind::Mpi)),
+            None => rank(&Communicator::join(&placement, &settings)?),
+        }
+    }
+
+    fn check_launcher(Placement { launcher, size, .. }: &Placement, start: Option<usize>) -> Result {
+        if start.is_some() && *size > 1 {
+            return Err(Failure::usage(format!(
+                "{launcher} has started {size} ranks already; leave out -n, or what else starts ranks, to join them"
+            )));
+        }
+        Ok(())
+    }
+
     fn check(
         &self,
         placement: &Placement,
         start: Option<usize>,
         request: impl FnOnce(usize) -> Result<Request>,
     ) -> Result<(Request, Settings)> {
-        if start.is_some() && placement.size > 1 {
-            let Placement { launcher, size, .. } = placement;
-            return Err(Failure::usage(format!(
-                "{launcher} has started {size} ranks already; leave out -n, or what else starts ranks, to join them"
-            )));
-        }
+        Self::check_launcher(placement, start)?;
         let world_size = self.part.as_ref().map(|part| part.world_size).or(start).unwrap_or(placement.size);
         if let Some(rank) = self.members.iter().flatten().find(|&&rank| rank >= world_size) {
             return Err(Failure::usage(format!(
@@ -152,6 +174,11 @@ impl Job {
                     .map(|other| format!("--transport is Tutti's alone; {} chooses its own", other.backend)),
             ),
         }
+        self.set_transports(&mut settings, is_on_gpu)?;
+        Ok((request, settings))
+    }
+
+    fn set_transports(&self, settings: &mut Settings, is_on_gpu: bool) -> Result {
         for &transport in &self.transports {
             match transport {
                 Transport::Host(kind) if self.threads => {
@@ -168,7 +195,7 @@ impl Job {
                 Transport::Gpu(kind) => settings.gpu_transport = Some(kind),
             }
         }
-        Ok((request, settings))
+        Ok(())
     }
 
     /// Runs this very command line again, once for each rank. MPI's ranks must come from its own launcher.
@@ -219,13 +246,13 @@ fn be_rank(comm: &Communicator, config: &Config, audience: &Audience) -> Result 
     Err(Failure::from(error).said_once(if is_known { comm.rank() } else { 0 }))
 }
 
-fn start_threads(comms: Vec<Communicator>, config: &Config, audience: &Audience) -> Result {
+fn start_threads(comms: Vec<Communicator>, work: impl Fn(&Communicator) -> Result + Sync) -> Result {
     let shares = pinning::shares(comms.len());
     let rank = |comm: Communicator| {
         if let Some(shares) = &shares {
             rustix::thread::sched_setaffinity(None, &shares[comm.rank()]).map_err(std::io::Error::from)?;
         }
-        be_rank(&comm, config, audience)
+        work(&comm)
     };
     std::thread::scope(|scope| {
         let threads: Vec<_> = comms.into_iter().map(|comm| scope.spawn(move || rank(comm))).collect();

@@ -194,7 +194,7 @@ fn write_front(path: &Path, front: &Front, problem: &Problem, title: &str) -> Re
     for Solution { schedule, chunks, steps, rounds, .. } in &front.points {
         files::write_atomically(
             &path.join(format!("chunks{chunks}-steps{steps}-rounds{rounds}.json")),
-            &schedule.to_json(),
+            schedule.to_json(),
         )?;
     }
     files::write_atomically(&path.join("front.svg"), &picture)

@@ -1,0 +1,217 @@
+//! What a rank does with the rows of the keys that it owns.
+
+use tutti_ccl::Communicator;
+
+use crate::exchange::{HOT, Parts, Segment, Spares, UNMATCHED};
+use crate::filter::Filter;
+use crate::hash_table::{BYTES_PER_ROW, HashTable, MOST_ROWS};
+use crate::hot::HotKeys;
+use crate::matcher::{History, Matcher};
+use crate::rows::{Chunk, hash};
+use crate::store::Store;
+use crate::waves::Receiver;
+use crate::{Phase, Result, Summary};
+
+/// Sends each row to the owner of its key, unless a null keeps it from matching.
+pub(crate) fn route(parts: Parts, chunk: &Chunk, list: &mut Vec<u32>) {
+    match parts.len() {
+        1 => list.resize(chunk.words.len(), 0),
+        _ => list.extend(chunk.words.iter().map(|&word| parts.of(hash(word)))),
+    }
+    chunk.can_match.iter().for_each(|valid| {
+        (!valid.inner()).set_indices().for_each(|row| list[row] = parts.staying(UNMATCHED))
+    });
+}
+
+fn keep(
+    store: &mut Store,
+    own: Segment,
+    incoming: Segment,
+    spares: &mut Spares,
+    summary: &mut Summary,
+) -> Result<()> {
+    summary.enter(Phase::Spill);
+    (spares.own, spares.incoming) = (store.add(own)?, store.add(incoming)?);
+    Ok(())
+}
+
+pub(crate) struct Building<'a, 'b> {
+    pub parts: Parts,
+    pub store: &'a mut Store,
+    pub matcher: &'a mut Matcher<'b>,
+}
+
+impl Receiver for Building<'_, '_> {
+    fn summary(&mut self) -> &mut Summary {
+        &mut self.matcher.output.summary
+    }
+
+    fn route(&self, chunk: &Chunk, list: &mut Vec<u32>) {
+        route(self.parts, chunk, list);
+    }
+
+    fn take_staying(&mut self, rows: &Segment) -> Result<()> {
+        self.summary().enter(Phase::Probe);
+        rows.pieces(UNMATCHED).try_for_each(|rows| self.matcher.pass_over(self.matcher.build, rows))
+    }
+
+    fn take(&mut self, own: Segment, incoming: Segment, spares: &mut Spares) -> Result<()> {
+        self.summary().joined_rows += (own.rows + incoming.rows) as u64;
+        keep(self.store, own, incoming, spares, &mut self.matcher.output.summary)
+    }
+}
+
+pub(crate) struct Probing<'a, 'b> {
+    comm: &'a Communicator,
+    parts: Parts,
+    build: &'a Store,
+    matcher: &'a mut Matcher<'b>,
+    /// `None` if the build rows are on disk. Then the probe rows go there too, to `deferred`.
+    table: Option<HashTable>,
+    deferred: Store,
+    filter: Option<Filter>,
+    hot: HotKeys,
+    hot_room: usize,
+}
+
+impl<'a, 'b> Probing<'a, 'b> {
+    pub fn new(
+        comm: &'a Communicator,
+        parts: Parts,
+        build: &'a Store,
+        matcher: &'a mut Matcher<'b>,
+        deferred: Store,
+        filter: Option<Filter>,
+        hot_room: usize,
+    ) -> Result<Self> {
+        matcher.output.summary.enter(Phase::Build);
+        let pieces = |bucket| build.in_memory.iter().flat_map(move |segment| segment.pieces(bucket));
+        // SAFETY: the store is borrowed for as long as the table is kept.
+        let table = (!build.has_spilled()).then(|| unsafe {
+            HashTable::new(matcher.build_layout(), build.rows, parts.buckets, matcher.needs_marks(), pieces)
+        });
+        Ok(Self {
+            comm,
+            parts,
+            build,
+            table: table.transpose()?,
+            matcher,
+            deferred,
+            filter,
+            hot: HotKeys::default(),
+            hot_room,
+        })
+    }
+
+    /// Marks the rows of one of the rank's buckets whose copies were matched elsewhere.
+    fn mark_hot(&self, table: &mut HashTable, in_table: usize, bucket: usize) {
+        let copies = self.matcher.build_layout().rows(&self.hot.matched);
+        self.matcher.mark_originals(
+            table,
+            in_table,
+            copies.filter(|row| self.parts.of(hash(row.word())) as usize % self.parts.buckets == bucket),
+        );
+    }
+
+    /// A collective call, when all rows have come. Those on disk are read in runs of about `run_bytes`.
+    pub fn finish(mut self, run_bytes: usize) -> Result<()> {
+        self.summary().enter(Phase::Exchange);
+        self.hot.retire(self.comm, self.parts, self.matcher)?;
+        self.summary().hot_keys = self.hot.words.len();
+        let Some(mut table) = self.table.take() else {
+            self.summary().spilled_bytes = (self.build.bytes + self.deferred.bytes) as u64;
+            return (0..self.parts.buckets).try_for_each(|bucket| self.join_from_disk(bucket, run_bytes));
+        };
+        self.summary().enter(Phase::Probe);
+        (0..self.parts.buckets).for_each(|bucket| self.mark_hot(&mut table, bucket, bucket));
+        self.matcher.finish(&table, (0, 1))
+    }
+
+    /// A bucket that is too large, as one key can make it, is built in several passes, and all its probe rows meet each.
+    fn join_from_disk(&mut self, bucket: usize, run_bytes: usize) -> Result<()> {
+        let layout = self.matcher.build_layout();
+        let most_rows = (self.build.room / (layout.fixed_len + BYTES_PER_ROW)).min(MOST_ROWS / 2);
+        let (passes, probe_runs) =
+            (self.build.runs(bucket, most_rows * layout.fixed_len), self.deferred.runs(bucket, run_bytes));
+        let (mut history, mut spare) = (History::default(), None);
+        for (pass, run) in passes.iter().enumerate() {
+            self.comm.check()?;
+            self.summary().enter(Phase::Spill);
+            let rows = self.build.read(run, None)?;
+            self.summary().enter(Phase::Build);
+            // SAFETY: the rows are dropped after the table.
+            let mut table = unsafe {
+                HashTable::new(layout, layout.rows(&rows).count(), 1, self.matcher.needs_marks(), |_| {
+                    [&*rows].into_iter()
+                })
+            }?;
+            history.begin_pass(pass + 1 == passes.len());
+            for run in &probe_runs {
+                self.summary().enter(Phase::Spill);
+                let probe = self.deferred.read(run, spare)?;
+                self.summary().enter(Phase::Probe);
+                self.matcher.probe(
+                    &mut table,
+                    0,
+                    [&*probe].into_iter(),
+                    (passes.len() > 1).then_some(&mut history),
+                )?;
+                spare = Some(probe);
+            }
+            self.mark_hot(&mut table, 0, bucket);
+            self.matcher.finish(&table, (0, 1))?;
+        }
+        Ok(())
+    }
+}
+
+impl Receiver for Probing<'_, '_> {
+    fn summary(&mut self) -> &mut Summary {
+        &mut self.matcher.output.summary
+    }
+
+    fn look_at(&mut self, chunks: &[Chunk]) -> Result<()> {
+        if self.parts.ranks == 1 {
+            Ok(())
+        } else {
+            self.hot.update(self.comm, chunks, (self.parts, self.build), self.matcher, self.hot_room)
+        }
+    }
+
+    fn route(&self, chunk: &Chunk, list: &mut Vec<u32>) {
+        route(self.parts, chunk, list);
+        let [unmatched, hot] = [UNMATCHED, HOT].map(|bucket| self.parts.staying(bucket));
+        if let Some(filter) = &self.filter {
+            list.iter_mut().zip(&chunk.words).for_each(|(part, &word)| {
+                *part = if filter.may_have(hash(word)) { *part } else { unmatched }
+            });
+        }
+        if !self.hot.words.is_empty() {
+            list.iter_mut()
+                .zip(&chunk.words)
+                .filter(|(part, word)| **part != unmatched && self.hot.words.contains(word))
+                .for_each(|(part, _)| *part = hot);
+        }
+    }
+
+    fn take_staying(&mut self, rows: &Segment) -> Result<()> {
+        self.summary().enter(Phase::Probe);
+        rows.pieces(UNMATCHED).try_for_each(|rows| self.matcher.pass_over(1 - self.matcher.build, rows))?;
+        self.hot
+            .replica
+            .iter_mut()
+            .try_for_each(|replica| self.matcher.probe(&mut replica.table, 0, rows.pieces(HOT), None))
+    }
+
+    fn take(&mut self, own: Segment, incoming: Segment, spares: &mut Spares) -> Result<()> {
+        let Some(table) = &mut self.table else {
+            return keep(&mut self.deferred, own, incoming, spares, &mut self.matcher.output.summary);
+        };
+        self.matcher.output.summary.enter(Phase::Probe);
+        (0..self.parts.buckets).try_for_each(|bucket| {
+            self.matcher.probe(table, bucket, own.pieces(bucket).chain(incoming.pieces(bucket)), None)
+        })?;
+        (spares.own, spares.incoming) = (Some(own.bytes), Some(incoming.bytes));
+        Ok(())
+    }
+}

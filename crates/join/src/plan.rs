@@ -1,0 +1,79 @@
+//! From two schemas to the layout of their rows, and the columns that come out.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow_schema::{Field, Schema, SchemaRef};
+
+use crate::rows::{Layout, LayoutBuilder};
+use crate::{Error, Options, Result, schemas, widen};
+
+pub(crate) const SIDES: [&str; 2] = ["the left table", "the right table"];
+
+pub(crate) struct Plan {
+    pub layouts: [Layout; 2],
+    pub schema: SchemaRef,
+    /// For each column of the output, the field that has it in a left row, and in a right one.
+    pub sources: Vec<[Option<usize>; 2]>,
+}
+
+impl Plan {
+    /// The output has the left columns and then the right ones. A key with one name on both sides comes once, in their common type.
+    pub fn new(inputs: [&Schema; 2], options: &Options) -> Result<Self> {
+        if options.on.is_empty() {
+            return Err(Error::Invalid("a join needs a key".into()));
+        }
+        let (mut layouts, mut shared) = ([LayoutBuilder::default(), LayoutBuilder::default()], Vec::new());
+        for names @ [left, right] in &options.on {
+            let columns =
+                [schemas::find(inputs[0], left, SIDES[0])?, schemas::find(inputs[1], right, SIDES[1])?];
+            let fields = [0, 1].map(|side| inputs[side].field(columns[side]));
+            let [left_type, right_type] = fields.map(Field::data_type);
+            let common = widen::common(left_type, right_type).ok_or_else(|| {
+                let [lefts, rights] = inputs.map(schemas::list);
+                let problem = format!(
+                    "no type holds both {left} ({left_type}) and {right} ({right_type}) without loss"
+                );
+                Error::Invalid(format!("{problem}; the left table has {lefts}, and the right {rights}"))
+            })?;
+            let flags_nulls = options.nulls_equal && fields.iter().any(|field| field.is_nullable());
+            (0..2).try_for_each(|side| {
+                layouts[side].add_key(columns[side], fields[side], &common, flags_nulls)
+            })?;
+            shared.extend((names[0] == names[1] && options.how.has_pairs()).then_some((columns, common)));
+        }
+
+        let (mut fields, mut sources) = (Vec::new(), Vec::new());
+        let mut taken: HashSet<_> =
+            inputs.iter().flat_map(|input| input.fields()).map(|field| field.name().clone()).collect();
+        for side in 0..1 + usize::from(options.how.has_pairs()) {
+            for (column, field) in inputs[side].fields().iter().enumerate() {
+                let (mut out, mut source) = (Field::clone(field), [None; 2]);
+                match shared.iter().find(|(columns, _)| columns[side] == column) {
+                    Some(_) if side == 1 => continue,
+                    Some(([_, other], common)) => {
+                        let twin = inputs[1].field(*other);
+                        source[1] =
+                            options.how.keeps(1).map(|_| layouts[1].add_payload(*other, twin, common));
+                        out = out
+                            .with_data_type(common.clone())
+                            .with_nullable(field.is_nullable() || twin.is_nullable());
+                    }
+                    None => out.set_nullable(field.is_nullable() || options.how.keeps(1 - side).is_some()),
+                }
+                if side == 1 && inputs[0].column_with_name(field.name()).is_some() {
+                    let mut name = field.name().clone();
+                    while !taken.insert(name.clone()) {
+                        name += "_right";
+                    }
+                    out.set_name(name);
+                }
+                source[side] = Some(layouts[side].add_payload(column, field, out.data_type()));
+                fields.push(out);
+                sources.push(source);
+            }
+        }
+        let [left, right] = layouts.map(LayoutBuilder::finish);
+        Ok(Self { layouts: [left?, right?], schema: Arc::new(Schema::new(fields)), sources })
+    }
+}

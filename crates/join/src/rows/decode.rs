@@ -1,0 +1,90 @@
+//! From rows to columns.
+
+use arrow_array::ArrayRef;
+use arrow_buffer::{BooleanBuffer, MutableBuffer, NullBuffer, NullBufferBuilder};
+use arrow_schema::{ArrowError, DataType};
+
+use super::codec::cast;
+use super::layout::Slot;
+use super::{Layout, Row, with_width};
+
+pub(crate) struct ColumnBuilder<'a> {
+    /// One of the fields that it is made from, which all have the same type.
+    slot: &'a Slot,
+    bytes: MutableBuffer,
+    ends: Vec<i64>,
+    nulls: NullBufferBuilder,
+    /// The rows of a full batch.
+    capacity: usize,
+}
+
+impl<'a> ColumnBuilder<'a> {
+    pub fn new(layout: &'a Layout, field: usize, capacity: usize) -> Self {
+        Self {
+            slot: &layout.slots[field],
+            bytes: MutableBuffer::new(0),
+            ends: vec![0],
+            nulls: NullBufferBuilder::new(capacity),
+            capacity,
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn append_nulls(&mut self, len: usize) {
+        match self.slot.codec.width() {
+            Some(width) => self.bytes.extend_zeros(len * width),
+            None => self.ends.extend(std::iter::repeat_n(self.bytes.len() as i64, len)),
+        }
+        self.nulls.append_n_nulls(len);
+    }
+
+    /// Appends a field of rows that have this layout.
+    pub fn append(&mut self, layout: &Layout, field: usize, rows: &[Row]) {
+        let &Slot { at, after, null, ref codec, .. } = &layout.slots[field];
+        match codec.width() {
+            Some(width) => {
+                let (start, len) = (self.bytes.len(), rows.len() * width);
+                self.bytes.reserve(if start == 0 && width <= 32 {
+                    len.max(self.capacity * width)
+                } else {
+                    len
+                });
+                self.bytes.extend_zeros(len);
+                let values = &mut self.bytes[start..];
+                with_width!(width,
+                    N => values.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(value, row)| *value = row.read::<[u8; N]>(at)),
+                    _ => values.chunks_mut(width.max(1)).zip(rows).for_each(|(value, row)| value.copy_from_slice(row.bytes(at..at + width))));
+            }
+            None => self.ends.extend(rows.iter().map(|&row| {
+                self.bytes.extend_from_slice(row.bytes(layout.end(row, after)..layout.end(row, Some(at))));
+                self.bytes.len() as i64
+            })),
+        }
+        match null.filter(|&(at, bit)| rows.iter().fold(0, |any, row| any | row.read::<u8>(at)) & bit != 0) {
+            Some((at, bit)) => {
+                self.nulls.append_buffer(&NullBuffer::new(BooleanBuffer::collect_bool(rows.len(), |row| {
+                    rows[row].read::<u8>(at) & bit == 0
+                })))
+            }
+            None => self.nulls.append_n_non_nulls(rows.len()),
+        }
+    }
+
+    /// The values so far, perhaps in another form than their column's.
+    pub fn finish(&mut self) -> Result<ArrayRef, ArrowError> {
+        let (len, mut bytes, ends) =
+            (self.nulls.len(), std::mem::take(&mut self.bytes), std::mem::replace(&mut self.ends, vec![0]));
+        if bytes.len() < bytes.capacity() / 2 {
+            bytes.shrink_to_fit();
+        }
+        self.slot.codec.decode(&self.slot.request.data_type, len, bytes.into(), ends, self.nulls.finish())
+    }
+
+    /// Gives finished values the form of their column.
+    pub fn convert(values: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
+        cast(values, to)
+    }
+}
