@@ -21,7 +21,8 @@ use crate::{Batches, Error, Options, Phase, Result, Summary, Table, or_abort, sc
 
 /// The first wave shows whether the build side is small, and how fast the links are.
 const FIRST_WAVE: usize = 4 << 20;
-const BUILD_WAVE: usize = 64 << 20;
+/// Rows that are kept go in waves that the last cache holds.
+const KEPT_WAVE: usize = 16 << 20;
 const MOST_PROBE_WAVE: usize = 128 << 20;
 /// Rows that stay on their rank are packed in waves that stay in its cache.
 const LOCAL_WAVE: usize = 128 << 10;
@@ -173,11 +174,11 @@ impl<'a> Run<'a> {
 
     /// All ranks get all build rows, and the probe rows stay.
     fn broadcast(&mut self, build: Vec<Chunk>, mut probe: Source) -> Result<()> {
-        let (parts, mut spares, comm) =
-            (Parts { rank: 0, ranks: 1, buckets: 1 }, Spares::default(), self.comm);
-        let packed = parts.pack(self.matcher.build_layout(), &build, &mut spares, |chunk, list| {
-            route(parts, chunk, list)
-        })?;
+        let (parts, comm) = (Parts { rank: 0, ranks: 1, buckets: 1 }, self.comm);
+        let packed =
+            parts.pack(self.matcher.build_layout(), &build, &mut Spares::default(), |chunk, list| {
+                route(parts, chunk, list)
+            })?;
         packed
             .staying
             .pieces(UNMATCHED)
@@ -186,15 +187,33 @@ impl<'a> Run<'a> {
         let summary = self.summary();
         (summary.is_broadcast, summary.sent_bytes) =
             (true, (packed.own.bytes.len() * (comm.size() - 1)) as u64);
+        let (mut rows, mut bytes) = (Vec::new(), Vec::new());
         while !probe.has_ended {
             comm.check()?;
-            let chunks = probe.take(LOCAL_WAVE, self.summary())?;
-            let packed =
-                parts.pack(probe.layout, &chunks, &mut spares, |chunk, list| route(parts, chunk, list))?;
-            self.summary().enter(Phase::Probe);
-            packed.staying.pieces(UNMATCHED).try_for_each(|rows| self.matcher.pass_over(probe.side, rows))?;
-            self.matcher.probe(&mut replica.table, 0, packed.own.pieces(0), None)?;
-            spares = packed.into_spares();
+            for chunk in probe.take(LOCAL_WAVE, self.summary())? {
+                self.summary().enter(Phase::Probe);
+                // Most rows that cannot match need not even be packed.
+                let can_match = |row: &u16| {
+                    chunk.can_match.as_ref().is_none_or(|valid| valid.is_valid(usize::from(*row)))
+                };
+                let all = 0..chunk.words.len() as u16;
+                rows.splice(.., all.clone());
+                if !self.matcher.keeps_unmatched(probe.side) {
+                    let count = replica.table.bucket(0).0.sieve(chunk.words.iter().copied(), &mut rows).len();
+                    rows.truncate(count);
+                }
+                if chunk.can_match.is_some() {
+                    let null_keys: Vec<_> = all.filter(|row| !can_match(row)).collect();
+                    self.matcher.pass_over(probe.side, chunk.pack(probe.layout, &null_keys, &mut bytes))?;
+                    rows.retain(can_match);
+                }
+                self.matcher.probe(
+                    &mut replica.table,
+                    0,
+                    [chunk.pack(probe.layout, &rows, &mut bytes)].into_iter(),
+                    None,
+                )?;
+            }
         }
         self.summary().enter(Phase::Exchange);
         replica.share_marks(comm)?;
@@ -213,7 +232,7 @@ impl<'a> Run<'a> {
             (tuning.compress, tuning.over_decomposition.map_or(waves.overlaps, |factor| factor > 1));
 
         let (parts, mut store, wave) =
-            (waves.parts, Store::new(self.memory / 2, &folder), self.wave(BUILD_WAVE));
+            (waves.parts, Store::new(self.memory / 2, &folder), self.wave(KEPT_WAVE));
         waves.run(
             &mut build,
             first,
@@ -232,16 +251,26 @@ impl<'a> Run<'a> {
         let filter =
             is_filtered.then(|| Filter::new(comm, parts, build.layout, &store, most_rows)).transpose()?;
 
-        // A wave with rows for most cache lines of the tables shares the cost of fetching them.
-        let dense = (most_rows / 2 * probe.layout.fixed_len).clamp(FIRST_WAVE, MOST_PROBE_WAVE);
+        // A probe side that is not much larger is kept too, and then each bucket is built and probed within the cache.
+        // Otherwise it streams, in waves that have rows for most cache lines of the table.
+        let is_kept = self
+            .probe_bytes()
+            .is_some_and(|bytes| bytes as usize / ranks <= (2 * store.bytes).min(self.memory / 8))
+            && !waves.overlaps;
+        let dense = if is_kept {
+            KEPT_WAVE
+        } else {
+            (most_rows / 2 * probe.layout.fixed_len).clamp(FIRST_WAVE, MOST_PROBE_WAVE)
+        };
+        let deferred = (is_kept || store.has_spilled())
+            .then(|| Store::new(if store.has_spilled() { 0 } else { self.memory / 4 }, &folder));
         let share = self
             .probe_bytes()
             .zip(tuning.over_decomposition)
             .map(|(bytes, factor)| bytes as usize / ranks / factor.max(1) + 1);
         let (wave, hot_room) = (self.wave(share.unwrap_or(usize::MAX).min(dense)), self.memory / 16);
         let first = probe.take(wave, self.summary())?;
-        let mut probing =
-            Probing::new(comm, parts, &store, &mut self.matcher, Store::new(0, &folder), filter, hot_room)?;
+        let mut probing = Probing::new(comm, parts, &store, &mut self.matcher, deferred, filter, hot_room)?;
         waves.run(&mut probe, first, wave, &mut probing)?;
         probing.finish(wave)
     }

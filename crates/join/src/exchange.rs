@@ -89,6 +89,7 @@ pub(crate) struct Spares {
     pub staying: Option<Buffer>,
     pub outgoing: Option<Buffer>,
     pub incoming: Option<Buffer>,
+    parts: Vec<u32>,
 }
 
 /// A wave's rows on the rank that has read them.
@@ -105,17 +106,6 @@ pub(crate) struct Outgoing {
     rows: Vec<usize>,
 }
 
-impl Packed {
-    pub fn into_spares(self) -> Spares {
-        Spares {
-            own: Some(self.own.bytes),
-            staying: Some(self.staying.bytes),
-            outgoing: Some(self.outgoing.segment.bytes),
-            incoming: None,
-        }
-    }
-}
-
 impl Parts {
     pub fn len(self) -> usize {
         self.ranks * self.buckets
@@ -130,23 +120,21 @@ impl Parts {
         (self.len() + bucket) as u32
     }
 
-    /// `route` appends the part of each of a chunk's rows.
+    /// `route` fills in the part of each of a chunk's rows.
     pub fn pack(
         self,
         layout: &Layout,
         chunks: &[Chunk],
         spares: &mut Spares,
-        mut route: impl FnMut(&Chunk, &mut Vec<u32>),
+        mut route: impl FnMut(&Chunk, &mut [u32]),
     ) -> Result<Packed> {
-        // Routing twice is cheaper than keeping the parts of a whole wave.
-        let (mut parts, mut rows, mut sizes) = (Vec::new(), vec![0; self.len() + 2], vec![0; self.len() + 2]);
-        let mut parts_of = |chunk: &Chunk, parts: &mut Vec<u32>| {
-            parts.clear();
-            route(chunk, parts);
-            assert_eq!(parts.len(), chunk.words.len());
-        };
+        let (mut all_parts, mut rows, mut sizes) =
+            (std::mem::take(&mut spares.parts), vec![0; self.len() + 2], vec![0; self.len() + 2]);
+        all_parts.resize(chunks.iter().map(|chunk| chunk.words.len()).sum(), 0);
+        let mut unrouted = &mut all_parts[..];
         for chunk in chunks {
-            parts_of(chunk, &mut parts);
+            let parts = unrouted.split_off_mut(..chunk.words.len()).unwrap_or_default();
+            route(chunk, parts);
             parts.iter().for_each(|&part| rows[part as usize] += 1);
             parts
                 .iter()
@@ -175,13 +163,12 @@ impl Parts {
         let mut cursors = [starts(&mut segment), starts(&mut staying)].concat();
         cursors[own_parts].copy_from_slice(&starts(&mut own));
 
-        let mut targets = Vec::with_capacity(MORSEL);
+        let (mut targets, mut unpacked) = (Vec::with_capacity(MORSEL), &all_parts[..]);
         for chunk in chunks {
-            parts_of(chunk, &mut parts);
+            let parts = unpacked.split_off(..chunk.words.len()).unwrap_or_default();
             for (first, parts) in (0..).step_by(MORSEL).zip(parts.chunks(MORSEL)) {
                 let mut claim = |part: u32, len: usize| {
-                    let (cursor, left) = (&mut cursors[part as usize], &mut sizes[part as usize]);
-                    *left = left.checked_sub(len).expect("a row is routed alike both times");
+                    let cursor = &mut cursors[part as usize];
                     std::mem::replace(cursor, cursor.wrapping_add(len))
                 };
                 targets.clear();
@@ -195,6 +182,7 @@ impl Parts {
                 unsafe { chunk.write(layout, first..first + parts.len(), &targets) };
             }
         }
+        spares.parts = all_parts;
         Ok(Packed { own, staying, outgoing: Outgoing { segment, rows } })
     }
 }

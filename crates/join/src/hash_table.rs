@@ -10,9 +10,8 @@ use crate::buffer::Buffer;
 use crate::rows::{Layout, Row, hash, scale};
 
 /// What the table needs for each row, besides the row.
-pub(crate) const BYTES_PER_ROW: usize = 13;
+pub(crate) const BYTES_PER_ROW: usize = 17;
 pub(crate) const MOST_ROWS: usize = u32::MAX as usize;
-const ROWS_PER_SLOT: usize = 2;
 
 pub(crate) struct HashTable {
     /// For each slot, a Bloom filter of its keys in the low half, and where its entries end in the high one.
@@ -23,6 +22,9 @@ pub(crate) struct HashTable {
     starts: Vec<usize>,
     /// For each entry, 1 if it has been matched. It is empty if nobody asks.
     pub marks: Vec<u8>,
+    has_marks: bool,
+    /// The hashes and addresses of the bucket that is being filled.
+    rows: Vec<[u64; 2]>,
 }
 
 /// One bucket of a table.
@@ -36,47 +38,56 @@ pub(crate) struct Bucket<'a> {
 
 #[inline(always)]
 fn bloom(hash: u64) -> u64 {
-    1 << (hash >> 32 & 31) | 1 << (hash >> 37 & 31) | 1 << (hash >> 42 & 31)
+    1 << (hash >> 32 & 31) | 1 << (hash >> 37 & 31)
 }
 
 impl HashTable {
-    /// `pieces` gives the rows of a bucket. There are `len` in all, and at most [`MOST_ROWS`].
+    /// One with no buckets.
+    pub fn new(has_marks: bool) -> Result<Self> {
+        let (starts, marks, rows) = Default::default();
+        Ok(Self { directory: Buffer::new(0)?, entries: Buffer::new(0)?, starts, has_marks, marks, rows })
+    }
+
+    /// Replaces the rows, and keeps the memory. `pieces` gives those of a bucket. There are `len` in all, and at most [`MOST_ROWS`].
     ///
     /// # Safety
-    /// The rows must stay where they are for as long as the table is used.
-    pub unsafe fn new<'a, I: Iterator<Item = &'a [u8]>>(
+    /// The rows must stay where they are for as long as they are looked up.
+    pub unsafe fn fill<'a, I: Iterator<Item = &'a [u8]>>(
+        self,
         layout: &Layout,
         len: usize,
         buckets: usize,
-        has_marks: bool,
         pieces: impl Fn(usize) -> I,
     ) -> Result<Self> {
         let mut table = Self {
-            directory: Buffer::new(8 * (len / ROWS_PER_SLOT + buckets + 1))?,
-            entries: Buffer::new(8 * len)?,
+            directory: Buffer::reuse(Some(self.directory), 8 * (len + buckets + 1))?,
+            entries: Buffer::reuse(Some(self.entries), 8 * len)?,
             starts: vec![1],
-            marks: vec![0; if has_marks { len } else { 0 }],
+            marks: vec![0; if self.has_marks { len } else { 0 }],
+            ..self
         };
         let (directory, entries): (&mut [u64], &mut [u64]) =
             (cast_slice_mut(&mut table.directory), cast_slice_mut(&mut table.entries));
-        let (mut rows, mut hashes, mut filled) = (Vec::new(), Vec::new(), 0);
+        let (rows, mut filled) = (&mut table.rows, 0);
+        directory[0] = 0;
         for bucket in 0..buckets {
             rows.clear();
-            pieces(bucket).for_each(|piece| layout.rows(piece).fill(&mut rows, usize::MAX));
-            hashes.clear();
-            hashes.extend(rows.iter().map(|row| hash(row.word())));
-            let slots = &mut directory[table.starts[bucket]..][..rows.len() / ROWS_PER_SLOT + 1];
-            for &hash in &hashes {
+            pieces(bucket).for_each(|piece| {
+                layout.rows(piece).for_each(|row| rows.push([hash(row.word()), row.address()]))
+            });
+            let slots = &mut directory[table.starts[bucket]..][..rows.len() + 1];
+            slots.fill(0);
+            for &[hash, _] in rows.iter() {
                 let slot = &mut slots[scale(hash as u32, slots.len())];
                 *slot = (*slot + (1 << 32)) | bloom(hash);
             }
             for slot in slots.iter_mut() {
                 (*slot, filled) = (filled << 32 | *slot & 0xffff_ffff, filled + (*slot >> 32));
             }
-            for (&hash, row) in hashes.iter().zip(&rows) {
+            for &[hash, address] in rows.iter() {
                 let slot = &mut slots[scale(hash as u32, slots.len())];
                 // Linux hands out addresses of 48 bits, unless it is asked for more.
-                entries[(*slot >> 32) as usize] = row.address() << 16 | hash & 0xffff;
+                entries[(*slot >> 32) as usize] = address << 16 | hash & 0xffff;
                 *slot += 1 << 32;
             }
             table.starts.push(table.starts[bucket] + slots.len());
@@ -109,9 +120,15 @@ impl<'a> Bucket<'a> {
         scale(hash as u32, self.directory.len() - 1)
     }
 
+    /// The places of the words whose slots may have them, of which none is empty.
     #[inline(always)]
-    pub fn may_have(self, hash: u64) -> bool {
-        !self.directory[self.slot(hash) + 1] & bloom(hash) == 0
+    pub fn sieve(self, words: impl Iterator<Item = u64>, places: &mut [u16]) -> &[u16] {
+        let mut count = 0;
+        for (place, hash) in words.map(hash).enumerate() {
+            places[count] = place as u16;
+            count += usize::from(!self.directory[self.slot(hash) + 1] & bloom(hash) == 0);
+        }
+        &places[..count]
     }
 
     /// The entries of a hash's slot.
@@ -131,11 +148,5 @@ impl<'a> Bucket<'a> {
     pub fn row(self, entry: usize) -> Row<'a> {
         // SAFETY: every entry has been filled with a row, which the table's maker keeps in place.
         unsafe { Row::at(self.entries[entry] >> 16) }
-    }
-
-    /// Asks the cache for an entry.
-    #[inline(always)]
-    pub fn expect(self, entry: usize) {
-        tutti_kernels::prefetch(self.entries.as_ptr().wrapping_add(entry).cast());
     }
 }

@@ -29,9 +29,8 @@ impl Replica {
         let (rows, layout) = (Segment::gather(comm, own)?, matcher.build_layout());
         // SAFETY: the rows are kept with the table.
         let table = unsafe {
-            HashTable::new(layout, layout.rows(&rows.bytes).count(), 1, matcher.needs_marks(), |_| {
-                rows.pieces(0)
-            })
+            HashTable::new(matcher.needs_marks())?
+                .fill(layout, layout.count(&rows.bytes), 1, |_| rows.pieces(0))
         }?;
         Ok(Self { table, _rows: rows })
     }

@@ -53,9 +53,13 @@ impl<'a> Matcher<'a> {
         self.how.keeps(self.build).is_some()
     }
 
+    pub fn keeps_unmatched(&self, side: usize) -> bool {
+        self.how.keeps(side) == Some(false)
+    }
+
     /// Takes rows that cannot match.
     pub fn pass_over(&mut self, side: usize, rows: &[u8]) -> Result<()> {
-        if self.how.keeps(side) == Some(false) {
+        if self.keeps_unmatched(side) {
             self.output.add_alone(side, self.output.layouts[side].rows(rows))
         } else {
             Ok(())
@@ -97,35 +101,13 @@ impl<'a> Matcher<'a> {
         rows: &[Row],
         history: Option<&mut History>,
     ) -> Result<()> {
-        let (mut hashes, mut candidates, mut count) = ([0; MORSEL], [0u16; MORSEL], 0);
-        hashes.iter_mut().zip(rows).for_each(|(hashed, row)| *hashed = hash(row.word()));
-        for (index, &hash) in hashes[..rows.len()].iter().enumerate() {
-            candidates[count % MORSEL] = index as u16;
-            count += usize::from(bucket.may_have(hash));
-        }
-        let (candidates, mut matched) =
-            (candidates[..count].iter().map(|&index| usize::from(index)), [false; MORSEL]);
-        candidates.clone().for_each(|index| bucket.expect(bucket.entries(hashes[index]).start));
+        let (mut candidates, mut matched) = ([0; MORSEL], [false; MORSEL]);
+        let candidates = bucket.sieve(rows.iter().map(|row| row.word()), &mut candidates);
         if self.how.has_pairs() {
-            let (mut pairs, mut count) = ([(0, 0); 2 * MORSEL], 0);
-            for index in candidates {
-                for entry in bucket.entries(hashes[index]) {
-                    pairs[count] = (index as u32, entry as u32);
-                    count += usize::from(bucket.is_like(entry, hashes[index]));
-                    if count == pairs.len() {
-                        self.add_pairs(
-                            bucket,
-                            marks,
-                            rows,
-                            &pairs[..std::mem::take(&mut count)],
-                            &mut matched,
-                        )?;
-                    }
-                }
-            }
-            self.add_pairs(bucket, marks, rows, &pairs[..count], &mut matched)?;
+            self.find_pairs(bucket, marks, rows, candidates, &mut matched)?;
         } else {
-            candidates.for_each(|index| {
+            let indices = candidates.iter().map(|&index| usize::from(index));
+            indices.for_each(|index| {
                 matched[index] = self.mark(bucket, marks, self.probe_layout(), rows[index])
             });
         }
@@ -145,6 +127,46 @@ impl<'a> Matcher<'a> {
         )
     }
 
+    /// Each round looks at the next entry of all rows whose slots have one.
+    fn find_pairs(
+        &mut self,
+        bucket: Bucket,
+        marks: &mut [u8],
+        rows: &[Row],
+        candidates: &[u16],
+        matched: &mut [bool],
+    ) -> Result<()> {
+        #[derive(Clone, Copy)]
+        struct Search {
+            index: u16,
+            hash: u16,
+            next: u32,
+            end: u32,
+        }
+        let search = |&index: &u16| {
+            let hash = hash(rows[usize::from(index)].word());
+            let entries = bucket.entries(hash);
+            Search { index, hash: hash as u16, next: entries.start as u32, end: entries.end as u32 }
+        };
+        let mut searches: Vec<_> = candidates.iter().map(search).collect();
+        let (mut pairs, mut count) = (vec![(0, 0); MORSEL / 2 + searches.len()], 0);
+        while !searches.is_empty() {
+            let mut going_on = 0;
+            for at in 0..searches.len() {
+                let search @ Search { index, hash, next, end } = searches[at];
+                pairs[count] = (index.into(), next);
+                count += usize::from(bucket.is_like(next as usize, hash.into()));
+                searches[going_on] = Search { next: next + 1, ..search };
+                going_on += usize::from(next + 1 < end);
+            }
+            searches.truncate(going_on);
+            if count >= MORSEL / 2 || searches.is_empty() {
+                self.add_pairs(bucket, marks, rows, &pairs[..std::mem::take(&mut count)], matched)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Gives out those of some pairs of probe rows and entries whose keys are really equal.
     fn add_pairs(
         &mut self,
@@ -155,18 +177,20 @@ impl<'a> Matcher<'a> {
         matched: &mut [bool],
     ) -> Result<()> {
         let (build, probe) = (self.build_layout(), self.probe_layout());
-        pairs.iter().for_each(|&(_, entry)| {
-            tutti_kernels::prefetch(bucket.row(entry as usize).address() as *const u8)
-        });
-        let mut sides = [Vec::with_capacity(pairs.len()), Vec::with_capacity(pairs.len())];
-        for (index, entry) in pairs.iter().map(|&(index, entry)| (index as usize, entry as usize)) {
-            if probe.has_keys_of(rows[index], build, bucket.row(entry)) {
-                matched[index] = true;
-                marks.get_mut(entry).into_iter().for_each(|mark| *mark = 1);
-                sides[0].push(bucket.row(entry));
-                sides[1].push(rows[index]);
+        let mut sides = [
+            pairs.iter().map(|&(_, entry)| bucket.row(entry as usize)).collect::<Vec<_>>(),
+            pairs.iter().map(|&(index, _)| rows[index as usize]).collect(),
+        ];
+        sides[0].iter().for_each(|row| tutti_kernels::prefetch(row.address() as *const u8));
+        let (mut equal, [built, probing]) = (0, &mut sides);
+        for (at, &(index, entry)) in pairs.iter().enumerate() {
+            if probe.has_keys_of(probing[at], build, built[at]) {
+                (built[equal], probing[equal], matched[index as usize]) = (built[at], probing[at], true);
+                marks.get_mut(entry as usize).into_iter().for_each(|mark| *mark = 1);
+                equal += 1;
             }
         }
+        sides.iter_mut().for_each(|side| side.truncate(equal));
         self.output.add([&sides[self.build], &sides[1 - self.build]])
     }
 

@@ -13,11 +13,8 @@ use crate::waves::Receiver;
 use crate::{Phase, Result, Summary};
 
 /// Sends each row to the owner of its key, unless a null keeps it from matching.
-pub(crate) fn route(parts: Parts, chunk: &Chunk, list: &mut Vec<u32>) {
-    match parts.len() {
-        1 => list.resize(chunk.words.len(), 0),
-        _ => list.extend(chunk.words.iter().map(|&word| parts.of(hash(word)))),
-    }
+pub(crate) fn route(parts: Parts, chunk: &Chunk, list: &mut [u32]) {
+    list.iter_mut().zip(&chunk.words).for_each(|(part, &word)| *part = parts.of(hash(word)));
     chunk.can_match.iter().for_each(|valid| {
         (!valid.inner()).set_indices().for_each(|row| list[row] = parts.staying(UNMATCHED))
     });
@@ -46,7 +43,7 @@ impl Receiver for Building<'_, '_> {
         &mut self.matcher.output.summary
     }
 
-    fn route(&self, chunk: &Chunk, list: &mut Vec<u32>) {
+    fn route(&self, chunk: &Chunk, list: &mut [u32]) {
         route(self.parts, chunk, list);
     }
 
@@ -66,9 +63,9 @@ pub(crate) struct Probing<'a, 'b> {
     parts: Parts,
     build: &'a Store,
     matcher: &'a mut Matcher<'b>,
-    /// `None` if the build rows are on disk. Then the probe rows go there too, to `deferred`.
-    table: Option<HashTable>,
-    deferred: Store,
+    table: HashTable,
+    /// Where the probe rows wait, if buckets are joined one by one at the end. Otherwise the table has all buckets.
+    deferred: Option<Store>,
     filter: Option<Filter>,
     hot: HotKeys,
     hot_room: usize,
@@ -80,27 +77,18 @@ impl<'a, 'b> Probing<'a, 'b> {
         parts: Parts,
         build: &'a Store,
         matcher: &'a mut Matcher<'b>,
-        deferred: Store,
+        deferred: Option<Store>,
         filter: Option<Filter>,
         hot_room: usize,
     ) -> Result<Self> {
         matcher.output.summary.enter(Phase::Build);
         let pieces = |bucket| build.in_memory.iter().flat_map(move |segment| segment.pieces(bucket));
-        // SAFETY: the store is borrowed for as long as the table is kept.
-        let table = (!build.has_spilled()).then(|| unsafe {
-            HashTable::new(matcher.build_layout(), build.rows, parts.buckets, matcher.needs_marks(), pieces)
-        });
-        Ok(Self {
-            comm,
-            parts,
-            build,
-            table: table.transpose()?,
-            matcher,
-            deferred,
-            filter,
-            hot: HotKeys::default(),
-            hot_room,
-        })
+        let mut table = HashTable::new(matcher.needs_marks())?;
+        if deferred.is_none() {
+            // SAFETY: the store is borrowed for as long as the table is kept.
+            table = unsafe { table.fill(matcher.build_layout(), build.rows, parts.buckets, pieces) }?;
+        }
+        Ok(Self { comm, parts, build, table, matcher, deferred, filter, hot: HotKeys::default(), hot_room })
     }
 
     /// Marks the rows of one of the rank's buckets whose copies were matched elsewhere.
@@ -118,50 +106,63 @@ impl<'a, 'b> Probing<'a, 'b> {
         self.summary().enter(Phase::Exchange);
         self.hot.retire(self.comm, self.parts, self.matcher)?;
         self.summary().hot_keys = self.hot.words.len();
-        let Some(mut table) = self.table.take() else {
-            self.summary().spilled_bytes = (self.build.bytes + self.deferred.bytes) as u64;
-            return (0..self.parts.buckets).try_for_each(|bucket| self.join_from_disk(bucket, run_bytes));
-        };
+        let mut table = std::mem::replace(&mut self.table, HashTable::new(false)?);
+        if let Some(probe) = self.deferred.take() {
+            self.summary().spilled_bytes = [self.build, &probe]
+                .iter()
+                .filter(|store| store.has_spilled())
+                .map(|store| store.bytes as u64)
+                .sum();
+            return (0..self.parts.buckets)
+                .try_fold(table, |table, bucket| self.join_bucket(table, &probe, bucket, run_bytes))
+                .map(drop);
+        }
         self.summary().enter(Phase::Probe);
         (0..self.parts.buckets).for_each(|bucket| self.mark_hot(&mut table, bucket, bucket));
         self.matcher.finish(&table, (0, 1))
     }
 
-    /// A bucket that is too large, as one key can make it, is built in several passes, and all its probe rows meet each.
-    fn join_from_disk(&mut self, bucket: usize, run_bytes: usize) -> Result<()> {
-        let layout = self.matcher.build_layout();
-        let most_rows = (self.build.room / (layout.fixed_len + BYTES_PER_ROW)).min(MOST_ROWS / 2);
+    /// A bucket on disk that is too large, as one key can make it, is built in several passes, and all its probe rows meet each.
+    fn join_bucket(
+        &mut self,
+        mut table: HashTable,
+        probe: &Store,
+        bucket: usize,
+        run_bytes: usize,
+    ) -> Result<HashTable> {
+        let (layout, build) = (self.matcher.build_layout(), self.build);
+        let most_rows = (build.room / (layout.fixed_len + BYTES_PER_ROW)).min(MOST_ROWS / 2);
         let (passes, probe_runs) =
-            (self.build.runs(bucket, most_rows * layout.fixed_len), self.deferred.runs(bucket, run_bytes));
-        let (mut history, mut spare) = (History::default(), None);
+            (build.runs(bucket, most_rows * layout.fixed_len), probe.runs(bucket, run_bytes));
+        let (mut history, mut read) = (History::default(), [None, None]);
         for (pass, run) in passes.iter().enumerate() {
             self.comm.check()?;
             self.summary().enter(Phase::Spill);
-            let rows = self.build.read(run, None)?;
+            let [build_buffer, probe_buffer] = &mut read;
+            let pieces = build.pieces(bucket, run, build_buffer)?;
             self.summary().enter(Phase::Build);
-            // SAFETY: the rows are dropped after the table.
-            let mut table = unsafe {
-                HashTable::new(layout, layout.rows(&rows).count(), 1, self.matcher.needs_marks(), |_| {
-                    [&*rows].into_iter()
+            // SAFETY: the rows stay until the end of the pass, and the table is filled again before its next use.
+            table = unsafe {
+                table.fill(layout, pieces.iter().map(|piece| layout.count(piece)).sum(), 1, |_| {
+                    pieces.iter().copied()
                 })
             }?;
             history.begin_pass(pass + 1 == passes.len());
             for run in &probe_runs {
                 self.summary().enter(Phase::Spill);
-                let probe = self.deferred.read(run, spare)?;
+                let pieces = probe.pieces(bucket, run, probe_buffer)?;
                 self.summary().enter(Phase::Probe);
                 self.matcher.probe(
                     &mut table,
                     0,
-                    [&*probe].into_iter(),
+                    pieces.into_iter(),
                     (passes.len() > 1).then_some(&mut history),
                 )?;
-                spare = Some(probe);
             }
             self.mark_hot(&mut table, 0, bucket);
             self.matcher.finish(&table, (0, 1))?;
         }
-        Ok(())
+        Ok(table)
     }
 }
 
@@ -178,7 +179,7 @@ impl Receiver for Probing<'_, '_> {
         }
     }
 
-    fn route(&self, chunk: &Chunk, list: &mut Vec<u32>) {
+    fn route(&self, chunk: &Chunk, list: &mut [u32]) {
         route(self.parts, chunk, list);
         let [unmatched, hot] = [UNMATCHED, HOT].map(|bucket| self.parts.staying(bucket));
         if let Some(filter) = &self.filter {
@@ -204,12 +205,17 @@ impl Receiver for Probing<'_, '_> {
     }
 
     fn take(&mut self, own: Segment, incoming: Segment, spares: &mut Spares) -> Result<()> {
-        let Some(table) = &mut self.table else {
-            return keep(&mut self.deferred, own, incoming, spares, &mut self.matcher.output.summary);
-        };
+        if let Some(deferred) = &mut self.deferred {
+            return keep(deferred, own, incoming, spares, &mut self.matcher.output.summary);
+        }
         self.matcher.output.summary.enter(Phase::Probe);
         (0..self.parts.buckets).try_for_each(|bucket| {
-            self.matcher.probe(table, bucket, own.pieces(bucket).chain(incoming.pieces(bucket)), None)
+            self.matcher.probe(
+                &mut self.table,
+                bucket,
+                own.pieces(bucket).chain(incoming.pieces(bucket)),
+                None,
+            )
         })?;
         (spares.own, spares.incoming) = (Some(own.bytes), Some(incoming.bytes));
         Ok(())

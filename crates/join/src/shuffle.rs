@@ -23,12 +23,12 @@ struct Shuffle<'a, Route> {
     summary: Summary,
 }
 
-impl<Route: Fn(&Chunk, &mut Vec<u32>)> Receiver for Shuffle<'_, Route> {
+impl<Route: Fn(&Chunk, &mut [u32])> Receiver for Shuffle<'_, Route> {
     fn summary(&mut self) -> &mut Summary {
         &mut self.summary
     }
 
-    fn route(&self, chunk: &Chunk, list: &mut Vec<u32>) {
+    fn route(&self, chunk: &Chunk, list: &mut [u32]) {
         (self.route)(chunk, list);
     }
 
@@ -54,7 +54,7 @@ fn shuffle(
     table: Table,
     schema: SchemaRef,
     keys: &[usize],
-    route: impl Fn(&Chunk, &mut Vec<u32>),
+    route: impl Fn(&Chunk, &mut [u32]),
 ) -> Result<Batches> {
     let mut layout = LayoutBuilder::default();
     keys.iter()
@@ -81,7 +81,7 @@ pub fn shuffle_on(comm: &Communicator, table: Table, keys: &[&str]) -> Result<Ba
     let keys = keys.iter().map(|key| schemas::find(&schema, key, "the table")).collect::<Result<Vec<_>>>()?;
     let parts = Waves::new(comm, 1).parts;
     shuffle(comm, table, schema, &keys, |chunk, list| {
-        list.extend(chunk.words.iter().map(|&word| parts.of(hash(word))))
+        list.iter_mut().zip(&chunk.words).for_each(|(part, &word)| *part = parts.of(hash(word)))
     })
 }
 
@@ -92,7 +92,7 @@ pub fn distribute(comm: &Communicator, whole: Option<Batches>) -> Result<Batches
     let (rows, ranks) = (whole.rows() as u128, comm.size() as u128);
     let rank_of = |row: u64| (u128::from(row) * ranks / rows) as u32;
     shuffle(comm, whole.into(), schema, &[], |chunk, list| {
-        list.extend((chunk.first_row..).take(chunk.words.len()).map(rank_of))
+        list.iter_mut().zip(chunk.first_row..).for_each(|(part, row)| *part = rank_of(row))
     })
 }
 
@@ -105,5 +105,5 @@ pub fn collect(comm: &Communicator, share: Table, root: usize) -> Result<Batches
         );
     }
     let schema = schemas::agree(comm, Some(&share.schema), "the table")?;
-    shuffle(comm, share, schema, &[], |chunk, list| list.resize(chunk.words.len(), root as u32))
+    shuffle(comm, share, schema, &[], |_, list| list.fill(root as u32))
 }

@@ -85,22 +85,30 @@ impl Store {
         runs
     }
 
-    pub fn read(&self, run: &[Range<usize>], spare: Option<Buffer>) -> Result<Buffer> {
-        let (mut rows, mut at) = (Buffer::reuse(spare, run.iter().map(Range::len).sum())?, 0);
-        for (piece, file) in run.iter().zip(self.file.iter().cycle()) {
+    /// The rows of one of a bucket's runs. If nothing has been spilled, its one empty run stands for all rows.
+    pub fn pieces<'a>(
+        &'a self,
+        bucket: usize,
+        run: &[Range<usize>],
+        buffer: &'a mut Option<Buffer>,
+    ) -> Result<Vec<&'a [u8]>> {
+        let Some(file) = &self.file else {
+            return Ok(self.in_memory.iter().flat_map(|segment| segment.pieces(bucket)).collect());
+        };
+        let (mut rows, mut at) = (Buffer::reuse(buffer.take(), run.iter().map(Range::len).sum())?, 0);
+        for piece in run {
             file.read_exact_at(&mut rows[at..][..piece.len()], piece.start as u64)
                 .map_err(|cause| self.failure(cause))?;
             at += piece.len();
         }
-        Ok(rows)
+        Ok(vec![buffer.insert(rows)])
     }
 
     /// Shows all rows of a bucket, wherever they are.
     pub fn scan(&self, bucket: usize, mut see: impl FnMut(&[u8])) -> Result<()> {
-        self.in_memory.iter().flat_map(|segment| segment.pieces(bucket)).for_each(&mut see);
-        self.runs(bucket, self.room)
-            .iter()
-            .filter(|run| !run.is_empty())
-            .try_for_each(|run| self.read(run, None).map(|rows| see(&rows)))
+        let runs = self.runs(bucket, self.room);
+        runs.iter().try_for_each(|run| {
+            self.pieces(bucket, run, &mut None).map(|pieces| pieces.into_iter().for_each(&mut see))
+        })
     }
 }

@@ -16,8 +16,8 @@ pub(crate) trait Receiver {
         Ok(())
     }
 
-    /// Appends each row's part. It is called twice for a chunk, and must answer alike.
-    fn route(&self, chunk: &Chunk, parts: &mut Vec<u32>);
+    /// Fills in each row's part.
+    fn route(&self, chunk: &Chunk, parts: &mut [u32]);
 
     /// Takes the rows that go to no bucket.
     fn take_staying(&mut self, _rows: &Segment) -> Result<()> {

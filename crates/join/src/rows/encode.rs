@@ -1,7 +1,5 @@
 //! From batches to rows.
 
-use std::ops::Range;
-
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Float16Type, Float32Type, Float64Type};
 use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, BooleanArray, LargeBinaryArray, RecordBatch};
@@ -161,7 +159,12 @@ impl Chunk {
     ///
     /// # Safety
     /// The layout must be the chunk's, and each target must have room for its row.
-    pub unsafe fn write(&self, layout: &Layout, rows: Range<usize>, targets: &[*mut u8]) {
+    pub unsafe fn write(
+        &self,
+        layout: &Layout,
+        rows: impl Iterator<Item = usize> + Clone,
+        targets: &[*mut u8],
+    ) {
         #[inline(always)]
         unsafe fn scatter<T: Copy>(values: impl IntoIterator<Item = T>, targets: &[*mut u8], at: usize) {
             // SAFETY: the field lies within each row.
@@ -170,9 +173,10 @@ impl Chunk {
                 .zip(targets)
                 .for_each(|(value, target)| unsafe { target.add(at).cast::<T>().write_unaligned(value) });
         }
+        let words = &self.words[..];
         // SAFETY: the caller's promise. A row's length is the fixed one plus that of each variable field, which are written in order.
         unsafe {
-            scatter(self.words[rows.clone()].iter().copied(), targets, 0);
+            scatter(rows.clone().map(|row| words[row]), targets, 0);
             layout.null_bytes.clone().for_each(|at| scatter(std::iter::repeat(0u8), targets, at));
             for (slot, column) in layout.slots.iter().zip(&self.columns) {
                 match (&column.values, slot.codec.width().unwrap_or(0)) {
@@ -191,18 +195,39 @@ impl Chunk {
                     (_, 0) => {}
                     _ if layout.is_exact && slot.request.role != Role::Payload => {}
                     (Values::Fixed(bytes), width) => with_width!(width,
-                    N => scatter(bytes.as_chunks::<N>().0[rows.clone()].iter().copied(), targets, slot.at),
-                    _ => for (value, target) in bytes.chunks(width).skip(rows.start).zip(targets) {
-                        target.add(slot.at).copy_from_nonoverlapping(value.as_ptr(), width);
+                    N => {
+                            let values = bytes.as_chunks::<N>().0;
+                            scatter(rows.clone().map(|row| values[row]), targets, slot.at);
+                        },
+                    _ => for (row, target) in rows.clone().zip(targets) {
+                            target.add(slot.at).copy_from_nonoverlapping(bytes[row * width..][..width].as_ptr(), width);
                     }),
                 }
                 if let Some((nulls, (at, bit))) = column.nulls.as_ref().zip(slot.null) {
-                    (!&nulls.inner().slice(rows.start, rows.len()))
-                        .set_indices()
-                        .for_each(|row| *targets[row].add(at) |= bit);
+                    rows.clone()
+                        .zip(targets)
+                        .for_each(|(row, target)| *target.add(at) |= bit * u8::from(nulls.is_null(row)));
                 }
             }
         }
+    }
+
+    /// Packs some of the rows, one after the other, into the start of `bytes`.
+    pub fn pack<'a>(&self, layout: &Layout, rows: &[u16], bytes: &'a mut Vec<u8>) -> &'a [u8] {
+        bytes.resize(bytes.len().max(self.bytes), 0);
+        let (start, mut len, rows) = (bytes.as_mut_ptr(), 0, rows.iter().map(|&row| usize::from(row)));
+        let mut claim = |bytes: usize| {
+            len += bytes;
+            start.wrapping_add(len - bytes)
+        };
+        let targets: Vec<_> = match &self.lengths {
+            Some(lengths) => rows.clone().map(|row| claim(lengths[row] as usize)).collect(),
+            None => rows.clone().map(|_| claim(layout.fixed_len)).collect(),
+        };
+        assert!(len <= bytes.len());
+        // SAFETY: each target has the room that was claimed for its row.
+        unsafe { self.write(layout, rows, &targets) };
+        &bytes[..len]
     }
 }
 

@@ -151,6 +151,10 @@ impl Layout {
         Rows { bytes, fixed_len: self.fixed_len, last_end: self.last_ends[1] }
     }
 
+    pub fn count(&self, bytes: &[u8]) -> usize {
+        if self.last_ends[1].is_none() { bytes.len() / self.fixed_len } else { self.rows(bytes).count() }
+    }
+
     /// Whether a row has the keys of one in another layout, with the same types of keys.
     #[inline(always)]
     pub fn has_keys_of(&self, row: Row, other_layout: &Self, other: Row) -> bool {

@@ -54,9 +54,8 @@ impl<'a> Row<'a> {
 /// A word's hash. Its top bits pick the rank and the bucket, and the rest serve hash tables and filters.
 #[inline(always)]
 pub(crate) fn hash(word: u64) -> u64 {
-    let mixed = (word ^ word >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
-    let mixed = (mixed ^ mixed >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
-    mixed ^ mixed >> 32
+    let product = u128::from(word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+    product as u64 ^ (product >> 64) as u64
 }
 
 /// Maps 32 bits evenly to the numbers below `len`.
