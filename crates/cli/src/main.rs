@@ -8,6 +8,7 @@ mod export;
 mod failure;
 mod files;
 mod job;
+mod join;
 mod launch;
 mod pinning;
 mod results;
@@ -37,6 +38,8 @@ enum Command {
     Report(results::Report),
     /// Say what has become slower between two benchmark results
     Compare(results::Compare),
+    /// Join two tables in Parquet, CSV or Arrow files
+    Join(join::Arguments),
     /// Start a program as the ranks of a job on this machine
     Run(launch::Arguments),
     /// Generate the schedule of an algorithm
@@ -75,6 +78,7 @@ fn run() -> failure::Result {
         Command::Bench(arguments) => arguments.run(),
         Command::Report(arguments) => arguments.run(),
         Command::Compare(arguments) => arguments.run(),
+        Command::Join(arguments) => arguments.run(),
         Command::Run(arguments) => arguments.run(),
         Command::Plan(arguments) => arguments.run(),
         Command::Synth(arguments) => arguments.run(),

@@ -21,6 +21,7 @@
 mod buffer;
 mod engine;
 mod exchange;
+pub mod files;
 mod filter;
 mod hash_table;
 mod hot;

@@ -23,7 +23,8 @@ pub(crate) fn find(schema: &Schema, name: &str, table: &str) -> Result<usize> {
     })
 }
 
-fn merge(so_far: Schema, (rank, other): (usize, SchemaRef), table: &str) -> Result<Schema> {
+/// `None` unless both have the same names in the same order, with types that widen.
+pub(crate) fn merge(so_far: &Schema, other: &Schema) -> Option<Schema> {
     let field = |(a, b): (&Arc<Field>, &Arc<Field>)| {
         let data_type = widen::common(a.data_type(), b.data_type()).filter(|_| a.name() == b.name())?;
         let is_nullable =
@@ -31,14 +32,10 @@ fn merge(so_far: Schema, (rank, other): (usize, SchemaRef), table: &str) -> Resu
         Some(Field::clone(a).with_data_type(data_type).with_nullable(is_nullable))
     };
     let fields: Option<Vec<_>> = so_far.fields().iter().zip(other.fields()).map(field).collect();
-    match fields.filter(|_| so_far.fields().len() == other.fields().len()) {
-        Some(fields) => Ok(Schema::new_with_metadata(fields, so_far.metadata)),
-        None => Err(Error::Invalid(format!(
-            "on rank {rank}, {table} has {}, but on those before it {}",
-            list(&other),
-            list(&so_far)
-        ))),
-    }
+    Some(Schema::new_with_metadata(
+        fields.filter(|_| so_far.fields().len() == other.fields().len())?,
+        so_far.metadata.clone(),
+    ))
 }
 
 /// The columns that hold what any rank has. A rank that passes `None` takes what the others have.
@@ -52,5 +49,15 @@ pub(crate) fn agree(comm: &Communicator, own: Option<&Schema>, table: &str) -> R
         .try_collect()?;
     let first =
         schemas.first().ok_or_else(|| Error::Invalid(format!("no rank has {table}")))?.1.as_ref().clone();
-    Ok(Arc::new(schemas.into_iter().try_fold(first, |so_far, other| merge(so_far, other, table))?))
+    let add = |so_far: Schema, (rank, other): (usize, SchemaRef)| {
+        let clash = || {
+            Error::Invalid(format!(
+                "on rank {rank}, {table} has {}, but on those before it {}",
+                list(&other),
+                list(&so_far)
+            ))
+        };
+        merge(&so_far, &other).ok_or_else(clash)
+    };
+    Ok(Arc::new(schemas.into_iter().try_fold(first, add)?))
 }

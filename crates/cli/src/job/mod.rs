@@ -1,4 +1,4 @@
-//! Starts or joins the ranks of a benchmark.
+//! Starts or joins the ranks of a command.
 
 mod interrupt;
 mod mpirun;
@@ -15,7 +15,7 @@ use tutti_ccl::{Communicator, GpuTransport, Placement, Settings, TransportKind};
 use crate::failure::{Failure, NEGATIVE, Result, tell};
 use crate::{compat, launch, pinning};
 pub use mpirun::mpirun;
-use progress::Progress;
+pub use progress::Progress;
 
 /// Set on the ranks that `-n` has started.
 const STARTED: &str = "TUTTI_STARTED_BY_N";

@@ -1,4 +1,4 @@
-//! Says on stderr how far a benchmark is.
+//! Says on stderr how far a job is.
 
 use std::io::{self, IsTerminal, Write, stderr};
 use std::time::{Duration, Instant};

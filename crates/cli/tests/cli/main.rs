@@ -5,6 +5,7 @@ mod clusters;
 mod compat;
 mod gpu;
 mod hccl;
+mod join;
 mod late;
 mod mpi;
 mod msccl;

@@ -1,0 +1,167 @@
+//! `tutti join` and `tutti bench join`.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::{Outcome, TUTTI, peers, tutti};
+
+fn join(folder: &Path, arguments: &str) -> Outcome {
+    Outcome::of(Command::new(TUTTI).arg("join").args(arguments.split(' ')).current_dir(folder))
+}
+
+fn with_files(files: &[(&str, &[u8])]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    files.iter().for_each(|(name, content)| std::fs::write(folder.path().join(name), content).unwrap());
+    folder
+}
+
+fn lines(file: &Path) -> Vec<String> {
+    let mut lines: Vec<_> = std::fs::read_to_string(file).unwrap().lines().map(str::to_owned).collect();
+    lines[1..].sort();
+    lines
+}
+
+#[test]
+fn csv_as_people_save_it_gives_the_same_rows_with_their_values_untouched() {
+    for left in [
+        "id,name\n007,\"Bond, J\"\n7,123456789012345678901234567890\n8,\n",
+        "\u{feff}id,name\r\n007,\"Bond, J\"\r\n\r\n7,123456789012345678901234567890\r\n8,",
+        "Agents, 1962\n\nID; name\n007;Bond, J\n;\n7;123456789012345678901234567890\n8;\n",
+        "id\tname\r007\tBond, J\r7\t123456789012345678901234567890\r8\t\r",
+    ] {
+        let folder = with_files(&[("l.csv", left.as_bytes()), ("r.csv", b"code,name\n007,1.50\n9,x\n")]);
+        for ranks in [1, 2, 5] {
+            join(folder.path(), &format!("l.csv r.csv --on id=code --how full -n {ranks} -o o.csv")).exits(0);
+            let expected = [
+                "id,name,code,name_right",
+                ",,9,x",
+                "007,\"Bond, J\",007,1.50",
+                "7,123456789012345678901234567890,,",
+                "8,,,",
+            ];
+            assert_eq!(lines(&folder.path().join("o.csv")), expected, "{left:?} at {ranks}");
+        }
+    }
+}
+
+#[test]
+fn lines_within_quotes_stay_with_their_row_wherever_ranks_cut() {
+    let left: String = (0..20).map(|id| format!("{id},\"a\n{id},b\n\"\"\n\"\n")).collect();
+    let folder = with_files(&[("l.csv", format!("id,text\n{left}").as_bytes())]);
+    for ranks in 1..8 {
+        assert_eq!(
+            join(folder.path(), &format!("l.csv l.csv --on id -n {ranks} -o o.csv --format json"))
+                .exits(0)
+                .json()["output_rows"],
+            20
+        );
+    }
+}
+
+#[test]
+fn a_refusal_names_its_cause_once_and_leaves_no_file() {
+    let files: [(_, &[u8]); 6] = [
+        ("a.csv", b"id,x\n1,2\n"),
+        ("torn.csv", b"id,x\n1,2\n3\n"),
+        ("open.csv", b"id,x\n1,\"2\n3,4\n"),
+        ("latin.csv", b"id,x\n1,caf\xe9\n"),
+        ("wide.csv", b"\xff\xfei\0d\0"),
+        ("cut.parquet", b"PAR1 and no more"),
+    ];
+    let folder = with_files(&files);
+    for (arguments, cause) in [
+        ("a.csv a.csv --on key -o o.csv", "a.csv has no column \"key\"; it has id"),
+        ("a.csv a.csv --on id --right-columns y -o o.csv", "no column \"y\""),
+        ("a.csv none.csv --on id -o o.csv", "none.csv: there is no such file"),
+        ("a.csv torn.csv --on id -o o.csv", "line 3 has 1 fields"),
+        ("a.csv open.csv --on id -o o.csv", "never closed"),
+        ("a.csv latin.csv --on id -o o.csv", "line 2 is not UTF-8"),
+        ("a.csv wide.csv --on id -o o.csv", "not UTF-16"),
+        ("a.csv cut.parquet --on id -o o.csv", "cut.parquet: "),
+        ("a.csv a.csv --on id -o ./a.csv", "would replace an input"),
+        ("a.csv a.csv --on id -o ./", "not empty"),
+        ("a.csv a.csv --on id -o o.xlsx", "ends in .csv"),
+        ("a.csv a.csv --on id -o no/o.csv", "cannot write it"),
+    ] {
+        let refusal = join(folder.path(), &format!("{arguments} -n 3")).exits(2).stderr;
+        assert!(
+            refusal.matches(cause).count() == 1 && folder.path().read_dir().unwrap().count() == files.len(),
+            "{refusal}"
+        );
+    }
+}
+
+const TABLES: &str = r#"
+import duckdb, os, pyarrow.feather, pyarrow.ipc, pyarrow.parquet
+left = duckdb.sql("select (i * 7 % 5000)::int as k, i as a, [i, null] as list, 'x' || i as s from range(30000) t(i)").to_arrow_table()
+right = duckdb.sql("select nullif(i * 3, 9) as k, date '2020-01-01' + i::int as d from range(4000) t(i)").to_arrow_table()
+os.mkdir("l"), open("l/_SUCCESS", "w")
+for part, codec in enumerate(["none", "snappy", "gzip", "zstd", "lz4", "brotli"]):
+    pyarrow.parquet.write_table(left.slice(5000 * part, 5000), f"l/{codec}.parquet", compression=codec, row_group_size=1300)
+pyarrow.feather.write_feather(right, "r.arrow", chunksize=500)
+with pyarrow.ipc.new_stream("r.arrows", right.schema) as stream:
+    stream.write_table(right)
+duckdb.from_arrow(right).write_csv("r.csv")
+"#;
+
+const CHECK: &str = r#"
+import duckdb, sys
+ours, expected = f"select k, a, list, s, d::date from '{sys.argv[1]}'", "from 'l/*.parquet' full join 'r.csv' using (k)"
+for more, less in [(expected, ours), (ours, expected)]:
+    assert not duckdb.sql(f"({more}) except all ({less})").fetchall()
+"#;
+
+#[test]
+fn files_of_every_format_join_as_in_duckdb_over_every_transport() {
+    let Some(tools) = peers::installed("duckdb", "tools") else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let python = |words: &[&str]| {
+        Outcome::of(Command::new(tools.join("bin/python")).arg("-c").args(words).current_dir(&folder))
+            .exits(0)
+    };
+    python(&[TABLES]);
+    let mut runs = vec![
+        ("l r.arrow -o 1.parquet", "1.parquet"),
+        ("l/*.parquet r.arrows -n 2 --threads -o 2/", "2/*.parquet"),
+        ("l r.csv -n 3 --memory-limit 64K -o 3.parquet", "3.parquet"),
+        ("l r.arrow -n 5 --transport tcp --memory-limit 64K -o 5/", "5/*.parquet"),
+    ];
+    let mpi = peers::installed("mpi", "openmpi");
+    runs.extend(
+        mpi.iter().map(|_| ("l r.arrow -n 2 --transport mpi --memory-limit 64K -o m.parquet", "m.parquet")),
+    );
+    for (arguments, output) in runs {
+        let mut command = Command::new(TUTTI);
+        command.args(format!("join --on k --how full {arguments}").split(' ')).current_dir(&folder);
+        Outcome::of(command.envs(mpi.iter().flat_map(|prefix| peers::mpi_environment(prefix)))).exits(0);
+        python(&[CHECK, output]);
+    }
+    join(folder.path(), "l r.arrow --on k --how semi --left-columns s -n 2 -o s.csv").exits(0);
+    assert_eq!(lines(&folder.path().join("s.csv"))[..2], ["k,s", "0,x0"]);
+    assert!(
+        join(folder.path(), "l r.arrow --on k -n 2 -o nested.csv").status != Some(0)
+            && !folder.path().join("nested.csv").exists()
+    );
+}
+
+#[test]
+fn the_benchmark_checks_its_result() {
+    for flags in [
+        "",
+        "--key-type int32_t --payload-type int32_t --dense-keys --threads",
+        "--key-type string --duplicate-build-keys --communicator TCP --compression --over-decomposition-factor 4",
+        "--skew 0.9 --equal-build-keys 50000 --memory-limit 1M",
+    ] {
+        let arguments = format!(
+            "bench join -n 3 --build-table-nrows 100000 --probe-table-nrows 50000 --iters 1 --format json {flags}"
+        );
+        let row = &tutti(&arguments).exits(0).json()["results"][0];
+        assert!(
+            row["right"] == true
+                && row["output_rows"].as_u64() > Some(40_000)
+                && row["imbalance"].as_f64() < Some(1.5),
+            "{row}"
+        );
+    }
+    assert_eq!(tutti("bench join -n 2 --selectivity 2").exits(2).stderr.matches("from 0 to 1").count(), 1);
+}

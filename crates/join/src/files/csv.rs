@@ -1,0 +1,201 @@
+//! CSV. Every column is text, so values come out as they went in, and an empty one is null.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arrow_array::builder::LargeStringBuilder;
+use arrow_array::{ArrayRef, RecordBatch};
+use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef};
+use csv::{ByteRecord, Reader, ReaderBuilder};
+use itertools::Itertools;
+use tutti_ccl::Communicator;
+
+use super::{about, in_file, share, together};
+use crate::Result;
+
+/// The header is among so many rows, which take at most so many bytes.
+const FIRST_ROWS: usize = 20;
+const FIRST_BYTES: u64 = 16 << 20;
+
+#[derive(Clone)]
+pub(super) struct Csv {
+    path: PathBuf,
+    separator: u8,
+    pub schema: SchemaRef,
+    /// The bytes of the rows, or of those that this rank reads.
+    body: Range<u64>,
+}
+
+fn is_blank(row: &ByteRecord) -> bool {
+    row.iter().all(|field| field.trim_ascii().is_empty())
+}
+
+fn reader<R: Read>(bytes: R, separator: u8) -> Reader<R> {
+    ReaderBuilder::new()
+        .delimiter(separator)
+        .has_headers(false)
+        .flexible(true)
+        .buffer_capacity(1 << 16)
+        .from_reader(bytes)
+}
+
+impl Csv {
+    /// The header is the first row that names all keys, under any usual separator. `names` are spelled as they are here.
+    pub fn open(path: &Path, keys: &[String], names: &[String]) -> Result<Self> {
+        let mut start = Vec::new();
+        let len = File::open(path)
+            .and_then(|file| (&file).take(FIRST_BYTES).read_to_end(&mut start).and(file.metadata()))
+            .map_err(|error| about(path, error))?
+            .len();
+        if start.iter().take(1024).any(|&byte| byte == 0) {
+            return Err(about(
+                path,
+                "this is neither Parquet, Arrow nor UTF-8 text; save CSV as UTF-8, not UTF-16, and unpack what is compressed",
+            ));
+        }
+        let header = |(row, separator): (usize, u8)| {
+            let mut reader = reader(&start[..], separator);
+            let fields = reader.byte_records().flatten().filter(|row| !is_blank(row)).nth(row)?;
+            let fields =
+                fields.iter().map(|field| String::from_utf8_lossy(field).trim().to_owned()).collect_vec();
+            let spelled = |field: &String| {
+                names
+                    .iter()
+                    .find(|name| !fields.contains(name) && name.to_lowercase() == field.to_lowercase())
+                    .unwrap_or(field)
+                    .clone()
+            };
+            Some((separator, fields.iter().map(spelled).collect_vec(), reader.position().byte()))
+        };
+        let widest = |row, keys: &[String]| {
+            let headers = b"|\t;,".iter().filter_map(|&separator| header((row, separator)));
+            headers
+                .filter(|(_, fields, _)| keys.iter().all(|key| fields.contains(key)))
+                .max_by_key(|(_, fields, _)| fields.len())
+        };
+        let found = (0..FIRST_ROWS).find_map(|row| widest(row, keys)).or_else(|| widest(0, &[]));
+        let (separator, fields, body_start) =
+            found.ok_or_else(|| about(path, "it is empty, without even a header"))?;
+        let schema = Schema::new(
+            fields.into_iter().map(|name| Field::new(name, DataType::LargeUtf8, true)).collect_vec(),
+        );
+        Ok(Self { path: path.into(), separator, schema: Arc::new(schema), body: body_start..len })
+    }
+
+    fn rows_from(&self, start: u64) -> std::io::Result<Reader<File>> {
+        let mut file = File::open(&self.path)?;
+        file.seek(SeekFrom::Start(start))?;
+        Ok(reader(file, self.separator))
+    }
+
+    /// The end of the first line that ends at or after a place, as the parser sees it: before the LF of a CRLF.
+    fn line_end(&self, place: u64) -> std::io::Result<u64> {
+        if place <= self.body.start || place >= self.body.end {
+            return Ok(place);
+        }
+        let mut file = BufReader::new(File::open(&self.path)?);
+        file.seek(SeekFrom::Start(place))?;
+        // Beginning within a run of line ends would give a place at which the parser never stops.
+        let is_end = |byte: &u8| b"\r\n".contains(byte);
+        let bytes = (place + 1..).zip(file.bytes().map_while(std::result::Result::ok));
+        Ok(bytes
+            .skip_while(|(_, byte)| is_end(byte))
+            .find(|(_, byte)| is_end(byte))
+            .map_or(self.body.end, |(after, _)| after))
+    }
+
+    /// The line in which a place is.
+    fn line_of(&self, place: u64) -> usize {
+        File::open(&self.path).map_or(0, |file| BufReader::new(file).take(place).split(b'\n').count().max(1))
+    }
+
+    /// Goes through the rows that begin in a range. Returns their number, where they end, and the first fault.
+    fn survey(&self, range: Range<u64>) -> std::io::Result<(u64, u64, Option<String>)> {
+        let (mut reader, mut row, columns) =
+            (self.rows_from(range.start)?, ByteRecord::new(), self.schema.fields().len());
+        let (mut rows, mut end, mut fault) = (0, range.start, None);
+        while end < range.end && reader.read_byte_record(&mut row)? {
+            end = range.start + reader.position().byte();
+            let is_unclosed = || {
+                end == self.body.end
+                    && row.iter().next_back().is_some_and(|last| last.contains(&b'\n'))
+                    && !self.ends_with_quote()
+            };
+            let problem = match () {
+                _ if is_blank(&row) => continue,
+                _ if is_unclosed() => Some("is within quotes that are never closed".into()),
+                _ if row.len() != columns => {
+                    Some(format!("has {} fields, and the header {columns}", row.len()))
+                }
+                _ if str::from_utf8(row.as_slice()).is_err() => Some("is not UTF-8".into()),
+                _ => None,
+            };
+            fault = fault
+                .or_else(|| Some(problem?).map(|problem| format!("line {} {problem}", self.line_of(end))));
+            rows += 1;
+        }
+        Ok((rows, end.max(range.end), fault))
+    }
+
+    fn ends_with_quote(&self) -> bool {
+        let mut tail = Vec::new();
+        _ = self
+            .rows_from(self.body.end.saturating_sub(1024))
+            .and_then(|mut reader| reader.get_mut().read_to_end(&mut tail));
+        tail.trim_ascii_end().ends_with(b"\"")
+    }
+
+    /// A collective call, which leaves this rank its run of lines, and counts its rows. If a cut falls within quotes, `reader` takes all.
+    pub fn divide(&mut self, comm: &Communicator, reader: usize) -> Result<u64> {
+        let own = share(comm, self.body.end - self.body.start);
+        let surveyed = (|| {
+            let range =
+                self.line_end(self.body.start + own.start)?..self.line_end(self.body.start + own.end)?;
+            Ok((range.clone(), self.survey(range)?))
+        })();
+        let failed = |error: std::io::Error| about(&self.path, error);
+        let (mut range, (mut rows, end, mut fault)) = together(comm, surveyed.map_err(failed))?;
+        let mut overruns = [u64::from(end != range.end)];
+        comm.allreduce(&mut overruns, tutti_ccl::Op::Max)?;
+        if overruns != [0] {
+            range = if comm.rank() == reader { self.body.clone() } else { 0..0 };
+            (rows, _, fault) = together(comm, self.survey(range.clone()).map_err(failed))?;
+        }
+        together(comm, fault.map_or(Ok(()), |fault| Err(about(&self.path, fault))))?;
+        self.body = range;
+        Ok(rows)
+    }
+
+    pub fn batches(
+        self,
+        columns: Vec<usize>,
+        batch_rows: usize,
+    ) -> std::result::Result<impl Iterator<Item = std::result::Result<RecordBatch, ArrowError>>, ArrowError>
+    {
+        let (schema, mut row) = (Arc::new(self.schema.project(&columns)?), csv::StringRecord::new());
+        let mut reader = reader(
+            self.rows_from(self.body.start)?.into_inner().take(self.body.end - self.body.start),
+            self.separator,
+        );
+        let mut next = move || {
+            let (mut builders, mut rows) =
+                (columns.iter().map(|_| LargeStringBuilder::new()).collect_vec(), 0);
+            while rows < batch_rows
+                && reader.read_record(&mut row).map_err(|error| in_file(&self.path, error))?
+            {
+                if !is_blank(row.as_byte_record()) {
+                    builders.iter_mut().zip(&columns).for_each(|(builder, &column)| {
+                        builder.append_option(row.get(column).filter(|value| !value.is_empty()))
+                    });
+                    rows += 1;
+                }
+            }
+            let columns = builders.iter_mut().map(|builder| Arc::new(builder.finish()) as ArrayRef).collect();
+            (rows > 0).then(|| RecordBatch::try_new(schema.clone(), columns)).transpose()
+        };
+        Ok(std::iter::from_fn(move || next().transpose()))
+    }
+}
