@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times Tutti's join in memory beside DuckDB, Polars and DataFusion, on the same tables and cores.
+"""Times Tutti's join beside DuckDB, Polars and DataFusion, on the same tables and cores.
 
 It needs the packages duckdb, polars, datafusion and pyarrow.
 """
@@ -9,6 +9,7 @@ import json
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -54,15 +55,44 @@ def median_seconds(run: Callable[[], int], expected_rows: int) -> float:
     return statistics.median(times)
 
 
+FILE_TO_FILE = {
+    "DuckDB": "import duckdb; duckdb.sql(f'set threads = {n}; set preserve_insertion_order = false;'"
+    "f\"copy (from '{items}' join '{orders}' on l_orderkey = o_orderkey) to 'out.parquet'\")",
+    "Polars": "import polars as p; p.scan_parquet(items).join(p.scan_parquet(orders), left_on='l_orderkey',"
+    "right_on='o_orderkey', coalesce=False).sink_parquet('out.parquet', compression='snappy', maintain_order=False)",
+    "DataFusion": "import datafusion as d; c = d.SessionContext(d.SessionConfig().with_target_partitions(n));"
+    "c.read_parquet(orders).join(c.read_parquet(items), left_on='o_orderkey', right_on='l_orderkey')"
+    ".write_parquet('out.parquet', compression='snappy')",
+}
+
+
+def file_to_file(tutti: Path, tpch: Path, ranks: int) -> None:
+    """Tutti's ranks are threads here, so that one process's peak is all of its memory."""
+    items, orders = (str(tpch.resolve() / f"{name}.parquet") for name in ("lineitem", "orders"))
+    flags = f"--on l_orderkey=o_orderkey -n {ranks} --threads -o out.parquet".split()
+    commands = {"Tutti": [str(tutti.resolve()), "join", items, orders, *flags]}
+    for name, code in FILE_TO_FILE.items():
+        commands[name] = [sys.executable, "-c", f"n, items, orders = {ranks, items, orders}; {code}"]
+    for name, command in commands.items():
+        with tempfile.TemporaryDirectory() as folder:
+            began = time.perf_counter()
+            _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL).pid, 0)
+            assert status == 0
+            print(f"TPC-H, {name}: {time.perf_counter() - began:.1f} s, {usage.ru_maxrss >> 10} MiB", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-n", "--ranks", type=int, default=2)
     parser.add_argument("--rows", type=int, default=20_000_000, help="of each table, over all ranks")
     parser.add_argument("--cases", default="unique,strings,duplicates,small", help="default: %(default)s")
+    parser.add_argument("--tpch", type=Path, help="instead, join orders.parquet and lineitem.parquet in this folder")
     parser.add_argument("--tutti", type=Path, help="the binary [default: build it]")
     options = parser.parse_args()
     os.environ["POLARS_MAX_THREADS"] = str(options.ranks)
     tutti, share = options.tutti or build(), options.rows // options.ranks
+    if options.tpch:
+        return file_to_file(tutti, options.tpch, options.ranks)
     cases = {
         "unique": f"--build-table-nrows {share}",
         "strings": f"--build-table-nrows {share} --key-type string",
@@ -77,7 +107,9 @@ def main() -> None:
             peers = engines(Path(folder), options.ranks)
             times = {name: median_seconds(run, ours["output_rows"]) for name, run in peers.items()}
         theirs = ", ".join(f"{name} {seconds:.3f}" for name, seconds in times.items())
-        print(f"{case}: {min(times.values()) / ours['seconds']:.2f}x; Tutti {ours['seconds']:.3f} s, {theirs}", flush=True)
+        print(
+            f"{case}: {min(times.values()) / ours['seconds']:.2f}x; Tutti {ours['seconds']:.3f} s, {theirs}", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ const KEPT_WAVE: usize = 16 << 20;
 const MOST_PROBE_WAVE: usize = 128 << 20;
 /// Rows that stay on their rank are packed in waves that stay in its cache.
 const LOCAL_WAVE: usize = 128 << 10;
+const WIDE_ROW: usize = 64;
 const ROWS_PER_BUCKET: u64 = 16 << 10;
 /// Packing slows down with more places to write to.
 const MOST_PARTS: usize = 1024;
@@ -257,8 +258,12 @@ impl<'a> Run<'a> {
             .probe_bytes()
             .is_some_and(|bytes| bytes as usize / ranks <= (2 * store.bytes).min(self.memory / 8))
             && !waves.overlaps;
+        // Wide rows share none, and are better left in the cache.
+        let is_wide = store.bytes > WIDE_ROW * store.rows;
         let dense = if is_kept {
             KEPT_WAVE
+        } else if is_wide {
+            FIRST_WAVE
         } else {
             (most_rows / 2 * probe.layout.fixed_len).clamp(FIRST_WAVE, MOST_PROBE_WAVE)
         };

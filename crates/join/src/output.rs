@@ -8,7 +8,7 @@ use crate::rows::{ColumnBuilder, Layout, MORSEL, Row};
 use crate::{Phase, Result, Summary};
 
 const BATCH_ROWS: usize = 64 * MORSEL;
-const BATCH_BYTES: usize = 8 << 20;
+const BATCH_BYTES: usize = 2 << 20;
 
 pub(crate) type Sink<'a> = dyn FnMut(RecordBatch) -> std::result::Result<(), ArrowError> + 'a;
 
@@ -30,8 +30,7 @@ impl<'a> Output<'a> {
         sink: &'a mut Sink<'a>,
     ) -> Self {
         let builder = |source: [Option<usize>; 2]| {
-            (0..2)
-                .find_map(|side| Some((source, ColumnBuilder::new(layouts[side], source[side]?, BATCH_ROWS))))
+            (0..2).find_map(|side| Some((source, ColumnBuilder::new(layouts[side], source[side]?))))
         };
         Self {
             layouts,

@@ -95,6 +95,7 @@ const TABLES: &str = r#"
 import duckdb, os, pyarrow.feather, pyarrow.ipc, pyarrow.parquet
 left = duckdb.sql("select (i * 7 % 5000)::int as k, i as a, [i, null] as list, 'x' || i as s from range(30000) t(i)").to_arrow_table()
 right = duckdb.sql("select nullif(i * 3, 9) as k, date '2020-01-01' + i::int as d from range(4000) t(i)").to_arrow_table()
+left = left.set_column(3, "s", left["s"].cast(pyarrow.string_view()))
 os.mkdir("l"), open("l/_SUCCESS", "w")
 for part, codec in enumerate(["none", "snappy", "gzip", "zstd", "lz4", "brotli"]):
     pyarrow.parquet.write_table(left.slice(5000 * part, 5000), f"l/{codec}.parquet", compression=codec, row_group_size=1300)

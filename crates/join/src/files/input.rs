@@ -11,7 +11,9 @@ use arrow_ipc::reader::{FileReader, StreamReader};
 use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef};
 use itertools::Itertools;
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+};
 use tutti_ccl::Communicator;
 
 use super::csv::Csv;
@@ -70,6 +72,22 @@ fn expand(path: &Path) -> Result<Vec<PathBuf>> {
     }
 }
 
+/// In Parquet they are plain strings anyway, and rows are made from those.
+fn without_views(metadata: ArrowReaderMetadata) -> parquet::errors::Result<ArrowReaderMetadata> {
+    let plain = |field: &Arc<Field>| match field.data_type() {
+        DataType::Utf8View => Arc::new(Field::clone(field).with_data_type(DataType::LargeUtf8)),
+        _ => field.clone(),
+    };
+    let schema = Schema::new(metadata.schema().fields().iter().map(plain).collect_vec());
+    if schema.fields() == metadata.schema().fields() {
+        return Ok(metadata);
+    }
+    ArrowReaderMetadata::try_new(
+        metadata.metadata().clone(),
+        ArrowReaderOptions::new().with_schema(schema.into()),
+    )
+}
+
 impl Part {
     fn open(path: PathBuf, keys: &[String], wanted: Option<&[String]>) -> Result<Self> {
         let mut magic = Vec::new();
@@ -78,7 +96,7 @@ impl Part {
         let binary = || -> std::result::Result<_, Box<dyn std::error::Error>> {
             Ok(Some(match &magic[..] {
                 [b'P', b'A', b'R', b'1', ..] => {
-                    let metadata = ArrowReaderMetadata::load(&open()?, Default::default())?;
+                    let metadata = without_views(ArrowReaderMetadata::load(&open()?, Default::default())?)?;
                     let rows = metadata.metadata().file_metadata().num_rows() as u64;
                     (metadata.schema().clone(), Content::Parquet(metadata, 0..rows))
                 }

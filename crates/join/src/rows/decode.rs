@@ -14,18 +14,18 @@ pub(crate) struct ColumnBuilder<'a> {
     bytes: MutableBuffer,
     ends: Vec<i64>,
     nulls: NullBufferBuilder,
-    /// The rows of a full batch.
-    capacity: usize,
+    /// The bytes of the last batch, which the next is likely to have too.
+    last_bytes: usize,
 }
 
 impl<'a> ColumnBuilder<'a> {
-    pub fn new(layout: &'a Layout, field: usize, capacity: usize) -> Self {
+    pub fn new(layout: &'a Layout, field: usize) -> Self {
         Self {
             slot: &layout.slots[field],
             bytes: MutableBuffer::new(0),
             ends: vec![0],
-            nulls: NullBufferBuilder::new(capacity),
-            capacity,
+            nulls: NullBufferBuilder::new(0),
+            last_bytes: 0,
         }
     }
 
@@ -44,14 +44,11 @@ impl<'a> ColumnBuilder<'a> {
     /// Appends a field of rows that have this layout.
     pub fn append(&mut self, layout: &Layout, field: usize, rows: &[Row]) {
         let &Slot { at, after, null, ref codec, .. } = &layout.slots[field];
+        self.bytes.reserve(std::mem::take(&mut self.last_bytes) * 9 / 8);
         match codec.width() {
             Some(width) => {
                 let (start, len) = (self.bytes.len(), rows.len() * width);
-                self.bytes.reserve(if start == 0 && width <= 32 {
-                    len.max(self.capacity * width)
-                } else {
-                    len
-                });
+
                 self.bytes.extend_zeros(len);
                 let values = &mut self.bytes[start..];
                 with_width!(width,
@@ -77,6 +74,7 @@ impl<'a> ColumnBuilder<'a> {
     pub fn finish(&mut self) -> Result<ArrayRef, ArrowError> {
         let (len, mut bytes, ends) =
             (self.nulls.len(), std::mem::take(&mut self.bytes), std::mem::replace(&mut self.ends, vec![0]));
+        self.last_bytes = bytes.len();
         if bytes.len() < bytes.capacity() / 2 {
             bytes.shrink_to_fit();
         }

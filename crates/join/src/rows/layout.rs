@@ -191,6 +191,8 @@ impl<'a> Iterator for Rows<'a> {
     #[inline]
     fn next(&mut self) -> Option<Row<'a>> {
         let row = Row(self.bytes.as_ptr(), PhantomData);
+        // Where the next row begins depends on this one, so the processor cannot look ahead by itself.
+        tutti_kernels::prefetch(row.0.wrapping_add(1024));
         self.bytes = self.bytes.get(self.fixed_len..)?;
         self.bytes = &self.bytes[self.last_end.map_or(0, |at| row.read::<u32>(at) as usize)..];
         Some(row)
