@@ -76,14 +76,12 @@ impl Config {
         if self.algo.is_some() && !self.uses(Backend::Tutti) {
             return refuse("--algo is for Tutti, which is not among the back ends".into());
         }
-        let (of_links, installed) = (
-            self.links.iter().flat_map(LinkTest::examples).collect_vec(),
-            crate::environment::installed_memory(),
-        );
+        let (of_links, installed) =
+            (self.links.iter().flat_map(LinkTest::examples).collect_vec(), tutti_join::installed_memory());
         for case in self.cases.iter().chain(&of_links) {
             self.objection(case).map_or(Ok(()), refuse)?;
             let needed = case.bytes_needed(|memory| memory.is_on_host()).saturating_mul(ranks_here);
-            if let Some(installed) = installed.filter(|&installed| needed > installed) {
+            if needed > installed {
                 let [needed, installed] = [needed, installed].map(|bytes| bytes >> 20);
                 return refuse(format!(
                     "the buffers of {ranks_here} rank(s) need {needed} MiB, and this machine has {installed}"

@@ -53,10 +53,6 @@ fn field(file: &str, name: &str) -> Option<String> {
     Some(value.trim().to_owned())
 }
 
-pub(crate) fn installed_memory() -> Option<usize> {
-    Some(field("/proc/meminfo", "MemTotal")?.strip_suffix(" kB")?.parse::<usize>().ok()? << 10)
-}
-
 impl Environment {
     /// A collective call, whose result is whole on rank 0.
     pub(crate) fn describe(comm: &Communicator, libraries: &Libraries) -> Result<Self> {

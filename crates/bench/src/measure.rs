@@ -42,8 +42,7 @@ fn check_request(comm: &Communicator, config: &Config) -> Result<()> {
     if let Some(rank) = digests.iter().position(|&digest| digest != digests[0]) {
         return Err(Error::Usage(format!("ranks 0 and {rank} have been asked for different benchmarks")));
     }
-    let hosts = comm.hosts();
-    together(comm, config.validate(comm.size(), hosts.ranks_of(hosts.host_of(comm.rank())).len(), false))
+    together(comm, config.validate(comm.size(), comm.local_size(), false))
 }
 
 /// Runs the benchmark on this rank.

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use arrow_ipc::writer::StreamWriter;
 use tutti_bench::join::{ColumnType, JoinRow, Workload};
-use tutti_ccl::{Communicator, TransportKind};
-use tutti_join::{Batches, How, Options, Tuning};
+use tutti_ccl::Communicator;
+use tutti_join::{Batches, Device, How, Options, Tuning};
 
 use crate::failure::{Failure, NEGATIVE, Result};
 use crate::job::{Job, Transport};
@@ -20,6 +20,12 @@ pub struct Arguments {
     /// Make the ranks threads of one process
     #[arg(long, requires = "ranks")]
     threads: bool,
+    /// cpu, or cuda for tables and a result in the GPUs' memory
+    #[arg(long, default_value = "cpu", value_parser = named::<Device>("device"))]
+    device: Device,
+    /// With cuda, keep the tables and the result on the host, and time their copies too
+    #[arg(long)]
+    from_host: bool,
     /// Build rows on each rank
     #[arg(long, default_value = "100000000")]
     build_table_nrows: u32,
@@ -50,9 +56,9 @@ pub struct Arguments {
     /// Send the probe table in at least so many waves, each while the last is joined [default: chosen]
     #[arg(long, value_parser = positive())]
     over_decomposition_factor: Option<usize>,
-    /// shm, tcp, mpi or ucx [default: chosen]
-    #[arg(long, visible_alias = "transport", value_parser = named::<TransportKind>("communicator"))]
-    communicator: Option<TransportKind>,
+    /// shm, tcp, mpi or ucx, and with cuda also peer, nccl or host [default: chosen]
+    #[arg(long, visible_alias = "transport", value_delimiter = ',')]
+    communicator: Vec<Transport>,
     /// Compress rows on the links [default: if they are slow]
     #[arg(long)]
     compression: bool,
@@ -84,9 +90,13 @@ fn save(path: &Path, table: &Batches) -> Result {
 
 impl Arguments {
     pub fn run(self) -> Result {
-        let transports = self.communicator.map(Transport::Host).into_iter().collect();
-        Job { ranks: self.ranks, threads: self.threads, transports, ..Job::default() }
-            .run(|comm| self.be_rank(comm))
+        Job {
+            ranks: self.ranks,
+            threads: self.threads,
+            transports: self.communicator.clone(),
+            ..Job::default()
+        }
+        .run(self.device, |comm| self.be_rank(comm))
     }
 
     fn be_rank(&self, comm: &Communicator) -> Result {
@@ -104,7 +114,7 @@ impl Arguments {
             equal_build_keys: self.equal_build_keys,
         };
         workload.check(comm)?;
-        let tables = workload.tables(comm.rank(), comm.size());
+        let tables = workload.tables(comm);
         for (folder, (name, table)) in
             itertools::iproduct!(&self.save_tables, ["probe", "build"].into_iter().zip(&tables))
         {
@@ -116,8 +126,13 @@ impl Arguments {
             over_decomposition: self.over_decomposition_factor,
             ..Tuning::default()
         };
-        let options = Options { memory_limit: self.memory_limit, tuning, ..Options::on(["key"], How::Inner) };
-        let row = tutti_bench::join::run(comm, &workload, &tables, &options, self.iters)?;
+        let options = Options {
+            device: self.device,
+            memory_limit: self.memory_limit,
+            tuning,
+            ..Options::on(["key"], How::Inner)
+        };
+        let row = tutti_bench::join::run(comm, &workload, &tables, &options, self.from_host, self.iters)?;
         if comm.rank() == 0 {
             self.print(&row)?;
         }

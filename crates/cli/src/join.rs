@@ -8,9 +8,9 @@ use std::time::Instant;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use strum::VariantArray;
 use tutti_bench::Report;
-use tutti_ccl::{Communicator, Op, TransportKind};
+use tutti_ccl::{Communicator, Op};
 use tutti_join::files::{Input, Writer};
-use tutti_join::{How, Join, Options, Phase, Summary, Tuning};
+use tutti_join::{Device, How, Join, Options, Phase, Summary, Tuning};
 
 use crate::failure::Result;
 use crate::job::{Job, Progress, Transport};
@@ -37,6 +37,9 @@ pub struct Arguments {
     /// Make the ranks threads of one process
     #[arg(long, requires = "ranks")]
     threads: bool,
+    /// cpu or cuda
+    #[arg(long, default_value = "cpu", value_parser = named::<Device>("device"))]
+    device: Device,
     /// Read only these columns of the left table, besides its keys
     #[arg(long, value_delimiter = ',', value_name = "COLUMN")]
     left_columns: Option<Vec<String>>,
@@ -52,9 +55,9 @@ pub struct Arguments {
     /// Where the rest goes [default: TMPDIR]
     #[arg(long, value_name = "FOLDER")]
     spill_to: Option<PathBuf>,
-    /// shm, tcp, mpi or ucx [default: chosen]
-    #[arg(long, value_parser = named::<TransportKind>("transport"))]
-    transport: Option<TransportKind>,
+    /// shm, tcp, mpi or ucx, and with cuda also peer, nccl or host [default: chosen]
+    #[arg(long, value_delimiter = ',')]
+    transport: Vec<Transport>,
     /// Of the summary: text or json
     #[arg(long, default_value = "text", value_parser = named::<Format>("format"))]
     format: Format,
@@ -62,9 +65,8 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result {
-        let transports = self.transport.map(Transport::Host).into_iter().collect();
-        Job { ranks: self.ranks, threads: self.threads, transports, ..Job::default() }
-            .run(|comm| self.be_rank(comm))
+        Job { ranks: self.ranks, threads: self.threads, transports: self.transport.clone(), ..Job::default() }
+            .run(self.device, |comm| self.be_rank(comm))
     }
 
     fn be_rank(&self, comm: &Communicator) -> Result {
@@ -79,6 +81,7 @@ impl Arguments {
             on: self.on.iter().map(names).collect(),
             how: self.how,
             nulls_equal: self.nulls_equal,
+            device: self.device,
             memory_limit: self.memory_limit,
             spill_folder: self.spill_to.clone(),
             tuning: Tuning::default(),

@@ -28,6 +28,7 @@ pub struct GpuCommunicator<'a> {
     /// Only dropping takes it.
     transport: Option<Transport>,
     choice: (GpuTransport, String),
+    sharers: usize,
     watchdog: Watchdog,
     handle: u64,
     sequence: u64,
@@ -148,6 +149,10 @@ impl<'a> GpuCommunicator<'a> {
             stream,
             transport: Some(transport),
             choice: (kind, reason),
+            sharers: profiles
+                .iter()
+                .filter(|other| other.place.gpu == profiles[comm.0.rank()].place.gpu)
+                .count(),
             watchdog,
             handle,
             sequence: 0,
@@ -158,6 +163,11 @@ impl<'a> GpuCommunicator<'a> {
     /// The stream on which calls are ordered.
     pub fn stream(&self) -> &Arc<CudaStream> {
         &self.stream
+    }
+
+    /// The number of ranks on this rank's GPU, with itself.
+    pub fn sharers(&self) -> usize {
+        self.sharers
     }
 
     /// The transport, and why it was chosen.

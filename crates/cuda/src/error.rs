@@ -13,6 +13,9 @@ pub enum Error {
     /// NVRTC or NCCL returned an error.
     #[error("{0}")]
     Library(String),
+    /// An allocation of so many bytes has failed.
+    #[error("the GPU has no room for {0} more bytes")]
+    OutOfMemory(usize),
     /// The driver returned an error.
     #[error("CUDA failed: {0}")]
     Driver(#[from] DriverError),

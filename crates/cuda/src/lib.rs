@@ -33,6 +33,7 @@ mod peer;
 mod raw;
 mod watchdog;
 mod window;
+pub mod workshop;
 
 pub use buffer::GpuBuffer;
 pub use communicator::GpuCommunicator;

@@ -16,13 +16,8 @@ const COMPRESS_BELOW: f64 = 300e6;
 /// So much must have been sent before a link's rate is believed.
 const RATE_SAMPLE: usize = 256 << 10;
 
-/// Every rank's bytes.
-pub(crate) fn gather_bytes(comm: &Communicator, own: &[u8]) -> Result<Vec<Vec<u8>>> {
-    let Segment { bytes, ends, .. } = Segment::gather(comm, own)?;
-    Ok(ends.into_iter().tuple_windows().map(|(start, end)| bytes[start..end].to_vec()).collect())
-}
-
-fn ends_of(lengths: impl IntoIterator<Item = usize>) -> Vec<usize> {
+/// The sums of the first so many lengths, from none to all.
+pub(crate) fn ends_of(lengths: impl IntoIterator<Item = usize>) -> Vec<usize> {
     [0].into_iter().chain(lengths).scan(0, |end, len| Some(*end + len).inspect(|&next| *end = next)).collect()
 }
 

@@ -6,16 +6,29 @@ use rustc_hash::FxHashSet;
 use tutti_ccl::{Communicator, Op};
 
 use crate::Result;
-use crate::exchange::{Parts, Segment, gather_bytes};
+use crate::exchange::{Parts, Segment};
 use crate::hash_table::HashTable;
 use crate::matcher::Matcher;
 use crate::rows::{Chunk, hash};
 use crate::store::Store;
+use crate::team::gather_bytes;
 
 /// A sample has so many rows for each rank, and a key is hot if it has a tenth of one rank's share.
 const SAMPLE_PER_RANK: usize = 256;
 const HOT_FROM: usize = SAMPLE_PER_RANK / 10;
 const MOST_IN_SAMPLE: usize = 1 << 16;
+
+/// How many of a wave's rows are looked at. They must be picked at random, since keys may repeat with any period.
+pub(crate) fn sample_len(comm: &Communicator, rows: usize) -> usize {
+    Some((SAMPLE_PER_RANK * comm.size()).min(MOST_IN_SAMPLE)).filter(|&len| len <= rows).unwrap_or(0)
+}
+
+/// A collective call. The words that are hot in any rank's sample, in order.
+pub(crate) fn frequent_words(comm: &Communicator, sample: impl Iterator<Item = u64>) -> Result<Vec<u64>> {
+    let own = sample.counts().into_iter().filter(|(_, count)| *count >= HOT_FROM);
+    let all = gather_bytes(comm, &own.flat_map(|(word, _)| word.to_le_bytes()).collect_vec())?.concat();
+    Ok(all.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).sorted().dedup().collect())
+}
 
 /// Build rows that all ranks have, in the same order.
 pub(crate) struct Replica {
@@ -55,11 +68,7 @@ pub(crate) struct HotKeys {
 
 impl HotKeys {
     fn candidates(&self, comm: &Communicator, chunks: &[Chunk]) -> Result<Vec<u64>> {
-        let (rows, wanted) = (
-            chunks.iter().map(|chunk| chunk.words.len()).sum::<usize>(),
-            (SAMPLE_PER_RANK * comm.size()).min(MOST_IN_SAMPLE),
-        );
-        // At random, since keys may repeat with any period.
+        let rows = chunks.iter().map(|chunk| chunk.words.len()).sum();
         let mut rng = fastrand::Rng::with_seed(rows as u64);
         let mut pick = || {
             let chunk = &chunks[rng.usize(..chunks.len())];
@@ -67,22 +76,8 @@ impl HotKeys {
                 .filter(|&row| chunk.can_match.as_ref().is_none_or(|valid| valid.is_valid(row)))
                 .map(|row| chunk.words[row])
         };
-        let counts = (0..if rows < wanted { 0 } else { wanted }).filter_map(|_| pick()).counts();
         let is_new = |word: &u64| !self.words.contains(word) && !self.refused.contains(word);
-        let own = counts
-            .into_iter()
-            .filter(|(word, count)| *count >= HOT_FROM && is_new(word))
-            .flat_map(|(word, _)| word.to_le_bytes())
-            .collect_vec();
-        Ok(gather_bytes(comm, &own)?
-            .concat()
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&word| u64::from_le_bytes(word))
-            .sorted()
-            .dedup()
-            .collect())
+        frequent_words(comm, (0..sample_len(comm, rows)).filter_map(|_| pick()).filter(is_new))
     }
 
     /// A collective call before each wave of probe rows. The copies may take `room` bytes.

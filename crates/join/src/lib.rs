@@ -23,8 +23,10 @@ mod engine;
 mod exchange;
 pub mod files;
 mod filter;
+pub mod gpu;
 mod hash_table;
 mod hot;
+mod join;
 mod matcher;
 mod options;
 mod output;
@@ -36,14 +38,18 @@ mod shuffle;
 mod store;
 mod summary;
 mod table;
+mod team;
+mod terms;
 mod waves;
 mod widen;
 
-pub use engine::{Join, join};
-pub use options::{How, Options, Tuning};
+pub use join::{Join, join};
+pub use options::{Device, How, Options, Tuning};
 pub use shuffle::{collect, distribute, shuffle_on};
 pub use summary::{Phase, Summary};
 pub use table::{Batches, Table};
+pub use team::share;
+pub use terms::installed_memory;
 pub use {arrow_array, arrow_schema};
 
 /// Why a join or a shuffle has failed. Unless all ranks get [`Error::Invalid`], the communicator has failed too.
@@ -64,6 +70,9 @@ pub enum Error {
         /// What the system said.
         cause: std::io::Error,
     },
+    /// The GPU has failed, or has run out of memory.
+    #[error(transparent)]
+    Gpu(tutti_cuda::Error),
     /// Another rank has failed.
     #[error(transparent)]
     Ranks(#[from] tutti_ccl::Error),
@@ -72,7 +81,12 @@ pub enum Error {
 /// The result of a join or a shuffle.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Tells the other ranks, which would wait for this one.
-fn or_abort<T>(comm: &tutti_ccl::Communicator, outcome: Result<T>) -> Result<T> {
-    outcome.inspect_err(|error| comm.abort_handle().abort(&error.to_string()))
+impl From<tutti_cuda::Error> for Error {
+    fn from(error: tutti_cuda::Error) -> Self {
+        match error {
+            tutti_cuda::Error::Ranks(error) => Self::Ranks(error),
+            tutti_cuda::Error::Unavailable(why) => Self::Invalid(why),
+            _ => Self::Gpu(error),
+        }
+    }
 }

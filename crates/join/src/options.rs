@@ -35,6 +35,17 @@ impl How {
     }
 }
 
+/// Where rows are partitioned, exchanged and joined.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
+pub enum Device {
+    /// In the host's memory.
+    #[default]
+    Cpu,
+    /// On NVIDIA GPUs, which the ranks of a host take in turn.
+    Cuda,
+}
+
 /// A join. All ranks must give the same, apart from the memory limit and the folder.
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -44,7 +55,9 @@ pub struct Options {
     pub how: How,
     /// Whether null keys match each other. In SQL they do not.
     pub nulls_equal: bool,
-    /// The bytes of rows that this rank may hold [default: its share of half of the host's memory].
+    /// Where it is done.
+    pub device: Device,
+    /// The bytes of rows that this rank may hold, on the host and on its GPU [default: its share of half of the host's memory, and of the GPU's].
     pub memory_limit: Option<usize>,
     /// Where rows go that do not fit [default: the system's folder for temporary files].
     pub spill_folder: Option<PathBuf>,
@@ -75,6 +88,7 @@ impl Options {
             on,
             how,
             nulls_equal: false,
+            device: Device::Cpu,
             memory_limit: None,
             spill_folder: None,
             tuning: Tuning::default(),

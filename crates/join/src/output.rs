@@ -4,7 +4,7 @@ use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow_schema::{ArrowError, SchemaRef};
 use itertools::Itertools;
 
-use crate::rows::{ColumnBuilder, Layout, MORSEL, Row};
+use crate::rows::{ColumnBuilder, Layout, MORSEL, Row, Slot, cast};
 use crate::{Phase, Result, Summary};
 
 const BATCH_ROWS: usize = 64 * MORSEL;
@@ -81,11 +81,17 @@ impl<'a> Output<'a> {
         if len == 0 { Ok(()) } else { self.give(&values, len) }
     }
 
-    fn give(&mut self, values: &[ArrayRef], len: usize) -> Result<()> {
+    /// For each column, a field that has its type.
+    pub fn slots(&self) -> impl Iterator<Item = &'a Slot> {
+        self.columns.iter().map(|(_, builder)| builder.slot)
+    }
+
+    /// Gives out columns that those fields' codecs have decoded.
+    pub fn give(&mut self, values: &[ArrayRef], len: usize) -> Result<()> {
         let converted = values
             .iter()
             .zip(self.schema.fields())
-            .map(|(values, field)| ColumnBuilder::convert(values, field.data_type()))
+            .map(|(values, field)| cast(values, field.data_type()))
             .try_collect();
         // A dictionary's keys, or 32-bit offsets, may not reach far enough for so many rows.
         if converted.is_err() && len > 1 {

@@ -101,20 +101,16 @@ impl<'a, 'b> Probing<'a, 'b> {
         );
     }
 
-    /// A collective call, when all rows have come. Those on disk are read in runs of about `run_bytes`.
-    pub fn finish(mut self, run_bytes: usize) -> Result<()> {
+    /// A collective call, when all rows have come. A bucket's table may take `room` bytes, and probe rows on disk are read in runs of about `run_bytes`.
+    pub fn finish(mut self, room: usize, run_bytes: usize) -> Result<()> {
         self.summary().enter(Phase::Exchange);
         self.hot.retire(self.comm, self.parts, self.matcher)?;
         self.summary().hot_keys = self.hot.words.len();
         let mut table = std::mem::replace(&mut self.table, HashTable::new(false)?);
         if let Some(probe) = self.deferred.take() {
-            self.summary().spilled_bytes = [self.build, &probe]
-                .iter()
-                .filter(|store| store.has_spilled())
-                .map(|store| store.bytes as u64)
-                .sum();
+            self.summary().spilled_bytes = (self.build.spilled_bytes() + probe.spilled_bytes()) as u64;
             return (0..self.parts.buckets)
-                .try_fold(table, |table, bucket| self.join_bucket(table, &probe, bucket, run_bytes))
+                .try_fold(table, |table, bucket| self.join_bucket(table, &probe, bucket, (room, run_bytes)))
                 .map(drop);
         }
         self.summary().enter(Phase::Probe);
@@ -122,24 +118,26 @@ impl<'a, 'b> Probing<'a, 'b> {
         self.matcher.finish(&table, (0, 1))
     }
 
-    /// A bucket on disk that is too large, as one key can make it, is built in several passes, and all its probe rows meet each.
+    /// A bucket that is too large, as one key can make it, is built in several passes, and all its probe rows meet each.
     fn join_bucket(
         &mut self,
         mut table: HashTable,
         probe: &Store,
         bucket: usize,
-        run_bytes: usize,
+        (room, run_bytes): (usize, usize),
     ) -> Result<HashTable> {
         let (layout, build) = (self.matcher.build_layout(), self.build);
-        let most_rows = (build.room / (layout.fixed_len + BYTES_PER_ROW)).min(MOST_ROWS / 2);
-        let (passes, probe_runs) =
-            (build.runs(bucket, most_rows * layout.fixed_len), probe.runs(bucket, run_bytes));
+        let most_rows = (room / (layout.fixed_len + BYTES_PER_ROW)).min(MOST_ROWS / 2);
+        let (passes, probe_runs) = (
+            build.runs(bucket..bucket + 1, most_rows * layout.fixed_len),
+            probe.runs(bucket..bucket + 1, run_bytes),
+        );
         let (mut history, mut read) = (History::default(), [None, None]);
         for (pass, run) in passes.iter().enumerate() {
             self.comm.check()?;
             self.summary().enter(Phase::Spill);
             let [build_buffer, probe_buffer] = &mut read;
-            let pieces = build.pieces(bucket, run, build_buffer)?;
+            let pieces = build.read(run, build_buffer)?;
             self.summary().enter(Phase::Build);
             // SAFETY: the rows stay until the end of the pass, and the table is filled again before its next use.
             table = unsafe {
@@ -150,7 +148,7 @@ impl<'a, 'b> Probing<'a, 'b> {
             history.begin_pass(pass + 1 == passes.len());
             for run in &probe_runs {
                 self.summary().enter(Phase::Spill);
-                let pieces = probe.pieces(bucket, run, probe_buffer)?;
+                let pieces = probe.read(run, probe_buffer)?;
                 self.summary().enter(Phase::Probe);
                 self.matcher.probe(
                     &mut table,

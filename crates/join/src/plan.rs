@@ -4,11 +4,12 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow_schema::{Field, Schema, SchemaRef};
+use tutti_ccl::Communicator;
 
 use crate::rows::{Layout, LayoutBuilder};
 use crate::{Error, Options, Result, schemas, widen};
 
-pub(crate) const SIDES: [&str; 2] = ["the left table", "the right table"];
+const SIDES: [&str; 2] = ["the left table", "the right table"];
 
 pub(crate) struct Plan {
     pub layouts: [Layout; 2],
@@ -18,8 +19,21 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    /// A collective call, with this rank's columns.
+    pub fn agree(comm: &Communicator, own: [&Schema; 2], options: &Options) -> Result<Self> {
+        let Options { on, how, nulls_equal, device, tuning, .. } = options;
+        let request = format!("{:?}", (on, how, nulls_equal, device, tuning));
+        let mut digests = vec![xxhash_rust::xxh3::xxh3_64(request.as_bytes()); comm.size()];
+        comm.allgather(&mut digests)?;
+        if let Some(rank) = digests.iter().position(|&digest| digest != digests[0]) {
+            return Err(Error::Invalid(format!("ranks 0 and {rank} have been asked for different joins")));
+        }
+        let input = |side: usize| schemas::agree(comm, Some(own[side]), SIDES[side]);
+        Self::new([&*input(0)?, &*input(1)?], options)
+    }
+
     /// The output has the left columns and then the right ones. A key with one name on both sides comes once, in their common type.
-    pub fn new(inputs: [&Schema; 2], options: &Options) -> Result<Self> {
+    fn new(inputs: [&Schema; 2], options: &Options) -> Result<Self> {
         if options.on.is_empty() {
             return Err(Error::Invalid("a join needs a key".into()));
         }

@@ -8,8 +8,8 @@ use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use itertools::Itertools;
 use tutti_ccl::Communicator;
 
-use crate::exchange::gather_bytes;
-use crate::{Error, Result, or_abort, widen};
+use crate::team::{gather_bytes, or_abort};
+use crate::{Error, Result, widen};
 
 pub(crate) fn list(schema: &Schema) -> String {
     schema.fields().iter().map(|field| format!("{} ({})", field.name(), field.data_type())).join(", ")

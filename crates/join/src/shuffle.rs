@@ -7,8 +7,9 @@ use tutti_ccl::Communicator;
 use crate::exchange::{Segment, Spares};
 use crate::output::Output;
 use crate::rows::{Chunk, Layout, LayoutBuilder, Source, hash};
+use crate::team::or_abort;
 use crate::waves::{Receiver, Waves};
-use crate::{Batches, Error, Phase, Result, Summary, Table, or_abort, schemas};
+use crate::{Batches, Error, Phase, Result, Summary, Table, schemas};
 
 const WAVE: usize = 16 << 20;
 
@@ -59,12 +60,7 @@ fn shuffle(
     let mut layout = LayoutBuilder::default();
     keys.iter()
         .try_for_each(|&key| layout.add_key(key, schema.field(key), schema.field(key).data_type(), false))?;
-    let sources = schema
-        .fields()
-        .iter()
-        .enumerate()
-        .map(|(column, field)| [Some(layout.add_payload(column, field, field.data_type())), None])
-        .collect();
+    let sources = layout.add_all(&schema);
     let (layout, received, summary) = (&layout.finish()?, vec![Vec::new(); comm.size()], Summary::default());
     let (mut source, mut shuffle) = (
         Source::new(table, layout, 0),

@@ -27,6 +27,16 @@ pub struct Batches {
 }
 
 impl Batches {
+    /// Keeps the batches that `work` gives to its closure, and returns its outcome too.
+    pub fn collect<T, E>(
+        schema: SchemaRef,
+        work: impl FnOnce(&mut dyn FnMut(RecordBatch) -> Result<(), ArrowError>) -> Result<T, E>,
+    ) -> Result<(Self, T), E> {
+        let mut batches = Vec::new();
+        let outcome = work(&mut |batch| Ok(_ = batches.push_mut(batch)))?;
+        Ok((Self { schema, batches }, outcome))
+    }
+
     /// In all batches.
     pub fn rows(&self) -> usize {
         self.batches.iter().map(RecordBatch::num_rows).sum()

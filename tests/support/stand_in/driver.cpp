@@ -106,16 +106,21 @@ static int unmap(Address address) {
   return munmap(address, memory.bytes), close(memory.file), 0;
 }
 
-static int launch(void *module, Pair grid, Stream *stream, void **parameters) {
-  const auto run_block = (void (*)(const void *, Pair, Pair))dlsym(module, "run_block");
-  const std::string parameter((char *)parameters[0], *(size_t *)dlsym(module, "PARAMETER_BYTES"));
+struct Entry {
+  void (*run_block)(void *kernel, const void *parameter, Pair block, Pair grid), *kernel;
+  size_t parameter_bytes;
+};
+
+static int launch(void *function, Pair grid, Stream *stream, void **parameters) {
+  const Entry entry = *(Entry *)function;
+  const std::string parameter((char *)parameters[0], entry.parameter_bytes);
   return enqueue(stream, [=] {
     // Blocks start from the last, as nothing promises their order.
     std::atomic<int> left = grid.x * grid.y;
     std::vector<std::thread> processors(left <= RESIDENT ? int(left) : 2);
     for (auto &processor : processors)
       processor = std::thread([&] {
-        for (int block; (block = --left) >= 0;) run_block(parameter.data(), {block % grid.x, block / grid.x}, grid);
+        for (int block; (block = --left) >= 0;) entry.run_block(entry.kernel, parameter.data(), {block % grid.x, block / grid.x}, grid);
       });
     for (auto &processor : processors) processor.join();
   });
@@ -208,6 +213,17 @@ int cuMemAllocAsync(Address *address, size_t bytes, Stream *stream) {
   return named(stream)->capture ? ILLEGAL_IN_CAPTURE : bytes >> 33 ? OUT_OF_MEMORY : map(address, bytes + !bytes, -1);
 }
 
+int cuMemPoolCreate(void **pool, void *) { return *pool = contexts, 0; }
+int cuMemPoolSetAttribute(void *, int, void *) { return 0; }
+int cuMemPoolDestroy(void *) { return 0; }
+int cuMemGetInfo_v2(size_t *free, size_t *total) { return cuDeviceTotalMem_v2(total, 0), *free = *total, 0; }
+
+// What comes from a pool holds anything.
+int cuMemAllocFromPoolAsync(Address *address, size_t bytes, void *, Stream *stream) {
+  const int error = cuMemAllocAsync(address, bytes, stream);
+  return error ? error : (memset(*address, 0xa5, bytes), 0);
+}
+
 int cuMemFree_v2(Address address) { return unmap(address); }
 int cuMemFreeAsync(Address address, Stream *stream) { return enqueue(stream, [=] { unmap(address); }); }
 int cuMemHostRegister_v2(void *, size_t, unsigned) { return 0; }
@@ -265,7 +281,7 @@ int cuStreamBatchMemOp_v2(Stream *stream, unsigned count, WordOp *ops, unsigned)
 }
 
 int cuModuleLoadData(void **module, const char *path) { return (*module = dlopen(path, RTLD_NOW)) ? 0 : NOT_FOUND; }
-int cuModuleGetFunction(void **function, void *module, const char *) { return *function = module, 0; }
+int cuModuleGetFunction(void **function, void *module, const char *name) { return (*function = dlsym(module, (name + std::string("_entry")).c_str())) ? 0 : NOT_FOUND; }
 
 int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned, unsigned, unsigned, unsigned, unsigned, Stream *stream, void **parameters, void **) {
   return launch(function, {x, y}, stream, parameters);

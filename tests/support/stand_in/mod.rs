@@ -1,6 +1,6 @@
 //! Where there is no GPU, tests run on a stand-in: a CUDA driver, NVRTC and NCCL that work on the host.
 //! It also has Synapse and HCCL, which see as many Gaudis as `STAND_IN_GAUDIS` says.
-//! It runs the executor's own source, and can play several GPUs. It proves logic, and nothing about a GPU's
+//! It runs the kernels' own source, and can play several GPUs. It proves logic, and nothing about a GPU's
 //! memory model or scheduling.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

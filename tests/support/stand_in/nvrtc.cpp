@@ -4,12 +4,22 @@
 #include <cstring>
 #include <fstream>
 #include <map>
+#include <regex>
 #include <string>
 
 struct Program {
   std::map<std::string, std::string> files;
   std::string library;
 };
+
+// Each kernel takes one structure, and gets what the driver needs to run it.
+static std::string entries(const std::string &source) {
+  const std::regex kernel(R"((\w+)\(const __grid_constant__ (\w+))");
+  std::string all;
+  for (std::sregex_iterator found(source.begin(), source.end(), kernel), end; found != end; found++)
+    all += found->format("extern \"C\" const Entry $1_entry = {run_block, [](const void *p) { $1(*(const $2 *)p); }, sizeof($2)};\n");
+  return all;
+}
 
 extern "C" {
 
@@ -18,9 +28,9 @@ const char *nvrtcGetErrorString(int) { return "g++ failed"; }
 
 int nvrtcCreateProgram(Program **program, const char *source, const char *, int headers, const char **texts, const char **names) {
   *program = new Program;
-  (*program)->files["kernel.cpp"] = std::string(source) +
-                                    "static void run_thread(const void *launch) { run_programs(*(const Launch *)launch); }\n"
-                                    "extern \"C\" const size_t PARAMETER_BYTES = sizeof(Launch);\n";
+  std::string &text = (*program)->files["kernel.cpp"] = source;
+  for (int header = 0; header < headers; header++) text += entries(texts[header]);
+  text += entries(source);
   for (int header = 0; header < headers; header++) (*program)->files[names[header]] = texts[header];
   (*program)->files["primitives.cuh"] = "#include \"" FOLDER "/host_primitives.cuh\"\n";
   return 0;

@@ -1,5 +1,5 @@
-// Takes the place of the executor's PTX, and of what CUDA C has built in, so that a C++ compiler can
-// build the executor for the host. The threads of a block are fibers of one thread.
+// Takes the place of the kernels' PTX, and of what CUDA C has built in, so that a C++ compiler can
+// build them for the host. The threads of a block are fibers of one thread.
 
 #include <sched.h>
 #include <time.h>
@@ -11,6 +11,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ static thread_local
@@ -19,7 +20,11 @@ struct alignas(8) uint2 { u32 x, y; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
 template <typename X> X min(X a, X b) { return a < b ? a : b; }
 
-constexpr uint2 blockDim = {MAX_RANKS, 1};
+// Blocks are small here, whatever the launch says.
+#undef THREADS
+#define THREADS 16
+constexpr u32 WARP = 4;
+constexpr uint2 blockDim = {THREADS, 1};
 static thread_local uint2 threadIdx, blockIdx, gridDim;
 static thread_local ucontext_t scheduler, fibers[blockDim.x];
 static thread_local bool votes[2], spins;
@@ -31,6 +36,16 @@ inline bool __syncthreads_or(bool vote) {
 }
 
 inline void __syncthreads() { __syncthreads_or(false); }
+
+inline u64 from_lane_below(u64 value, u32 lanes) {
+  static thread_local u64 values[THREADS];
+  values[threadIdx.x] = value, __syncthreads();
+  value = values[threadIdx.x - (threadIdx.x % WARP < lanes ? 0 : lanes)];
+  return __syncthreads(), value;
+}
+
+template <typename X> X atomicAdd(X *word, X value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
+template <typename X> X atomicExch(X *word, X value) { return __atomic_exchange_n(word, value, __ATOMIC_RELAXED); }
 
 inline u64 nanoseconds() {
   timespec now;
@@ -52,20 +67,25 @@ inline float half_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits)
 inline u16 float_to_half(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 
 inline char *dynamic_shared_memory() {
-  alignas(16) static thread_local char bytes[MAX_RANKS * PACKET_BYTES];
+  alignas(16) static thread_local char bytes[48 << 10];
   return bytes;
 }
 
-struct Launch;
-extern "C" void run_programs(Launch launch);
-static void run_thread(const void *parameter);
+using Kernel = void (*)(const void *parameter);
 
-extern "C" void run_block(const void *parameter, uint2 block, uint2 grid) {
+struct Entry {
+  void (*run_block)(Kernel kernel, const void *parameter, uint2 block, uint2 grid);
+  Kernel kernel;
+  size_t parameter_bytes;
+};
+
+static void run_block(Kernel kernel, const void *parameter, uint2 block, uint2 grid) {
   constexpr size_t STACK = 32 << 10;
   static thread_local const void *current;
+  static thread_local Kernel run_thread;
   static thread_local u32 ended;
   char stacks[blockDim.x][STACK];
-  current = parameter, blockIdx = block, gridDim = grid, ended = 0;
+  run_thread = kernel, current = parameter, blockIdx = block, gridDim = grid, ended = 0;
   for (u32 thread = 0; thread < blockDim.x; thread++) {
     getcontext(&fibers[thread]);
     fibers[thread].uc_stack = {stacks[thread], 0, STACK};

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use tutti_ccl::Communicator;
-use tutti_join::Batches;
 use tutti_join::arrow_array::{ArrayRef, Int32Array, Int64Array, RecordBatch, StringArray};
+use tutti_join::{Batches, share};
 
 use crate::data::scramble;
 use crate::team::together;
@@ -77,10 +77,8 @@ fn chance(seed: u64) -> f64 {
 impl Workload {
     /// A collective call, which refuses tables that cannot be, or that a host has no room for.
     pub fn check(&self, comm: &Communicator) -> Result<()> {
-        let (is_narrow, hosts) =
-            ([self.key_type, self.payload_type].contains(&ColumnType::Int32), comm.hosts());
-        let rows_here = (self.build_rows + self.probe_rows) / comm.size() as u64
-            * hosts.ranks_of(hosts.host_of(comm.rank())).len() as u64;
+        let is_narrow = [self.key_type, self.payload_type].contains(&ColumnType::Int32);
+        let rows_here = (self.build_rows + self.probe_rows) / comm.size() as u64 * comm.local_size() as u64;
         let width = |column| {
             if column == ColumnType::Text {
                 24
@@ -92,7 +90,7 @@ impl Workload {
         };
         // The join may take half of the memory.
         let needed = 2 * rows_here as usize * (width(self.key_type) + width(self.payload_type));
-        let problem = match crate::environment::installed_memory() {
+        let problem = match tutti_join::installed_memory() {
             _ if ![self.selectivity, self.skew].iter().all(|share| (0.0..=1.0).contains(share)) => {
                 "the selectivity and the skew are from 0 to 1".into()
             }
@@ -102,7 +100,7 @@ impl Workload {
             _ if is_narrow && self.build_rows.max(self.probe_rows) >= 1 << 31 => {
                 "int32_t is too short for so many rows".into()
             }
-            Some(installed) if needed > installed => format!(
+            installed if needed > installed => format!(
                 "the tables and their join need {} MiB, and this machine has {}",
                 needed >> 20,
                 installed >> 20
@@ -139,15 +137,10 @@ impl Workload {
         }
     }
 
-    fn share(rows: u64, rank: usize, ranks: usize) -> std::ops::Range<u64> {
-        let cut = |rank: usize| (u128::from(rows) * rank as u128 / ranks as u128) as u64;
-        cut(rank)..cut(rank + 1)
-    }
-
     /// A rank's share of the probe table, and of the build table.
-    pub fn tables(&self, rank: usize, ranks: usize) -> [Batches; 2] {
+    pub fn tables(&self, comm: &Communicator) -> [Batches; 2] {
         let table = |name: &str, rows: u64, row_at: &dyn Fn(u64) -> u64, key: &dyn Fn(u64) -> u64| {
-            let share = Self::share(rows, rank, ranks);
+            let share = share(comm, rows);
             let batch = |places: std::ops::Range<u64>| {
                 let rows: Vec<_> = places.map(row_at).collect();
                 let keys = self.key_type.column(rows.iter().map(|&row| self.spelled(key(row))));
@@ -178,7 +171,7 @@ impl Workload {
     }
 
     /// The count and the sum of the digests of the result's rows for one rank's probe rows.
-    pub fn expected(&self, rank: usize, ranks: usize) -> [u64; 2] {
+    pub fn expected(&self, comm: &Communicator) -> [u64; 2] {
         let partners = |probe: u64| {
             let key = self.probe_key(probe);
             let near =
@@ -186,18 +179,16 @@ impl Workload {
             near.filter(move |&build| build < self.build_rows && self.build_key(build) == key)
                 .map(move |build| [self.spelled(key), probe, build])
         };
-        digest(Self::share(self.probe_rows, rank, ranks).flat_map(partners))
+        digest(share(comm, self.probe_rows).flat_map(partners))
     }
 
     /// The same for some rows of a result.
-    pub fn found(&self, result: &Batches) -> [u64; 2] {
+    pub fn found(&self, result: &[RecordBatch]) -> [u64; 2] {
         let types = [self.key_type, self.payload_type, self.payload_type];
         let values = |batch: &RecordBatch, row| {
             [0, 1, 2].map(|column| types[column].value(batch.column(column), row).unwrap_or(u64::MAX))
         };
-        digest(
-            result.batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| values(batch, row))),
-        )
+        digest(result.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| values(batch, row))))
     }
 }
 

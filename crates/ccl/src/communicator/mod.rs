@@ -149,6 +149,11 @@ impl Communicator {
         self.group().seat
     }
 
+    /// The number of ranks that share memory with this one, with itself.
+    pub fn local_size(&self) -> usize {
+        self.group().members.len()
+    }
+
     /// The settings in force.
     pub fn settings(&self) -> &Settings {
         &self.group().settings

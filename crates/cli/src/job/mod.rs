@@ -12,6 +12,8 @@ use tutti_bench::{Audience, Backend, Config, Contestant, Report};
 use tutti_ccl::schedule::parse_name;
 use tutti_ccl::{Communicator, GpuTransport, Placement, Settings, TransportKind};
 
+use tutti_join::Device;
+
 use crate::failure::{Failure, NEGATIVE, Result, tell};
 use crate::{compat, launch, pinning};
 pub use mpirun::mpirun;
@@ -112,14 +114,21 @@ impl Job {
     }
 
     /// Runs something other than a benchmark of collectives. All ranks must fail if one does.
-    pub fn run(self, rank: impl Fn(&Communicator) -> Result + Sync) -> Result {
+    pub fn run(self, device: Device, rank: impl Fn(&Communicator) -> Result + Sync) -> Result {
         let placement = Placement::from_env()?.unwrap_or_else(|| Placement::new(0, 1, ""));
         let (start, mut settings) =
             (self.ranks.filter(|_| std::env::var_os(STARTED).is_none()), Settings::from_env()?);
         Self::check_launcher(&placement, start)
-            .and_then(|()| self.set_transports(&mut settings, false))
+            .and_then(|()| {
+                self.set_transports(&mut settings, (device == Device::Cpu).then_some("--device cuda"))
+            })
             .map_err(|failure| failure.said_once(placement.rank))?;
-        let rank = |comm: &Communicator| rank(comm).map_err(|failure| failure.said_once(comm.rank()));
+        let rank = |comm: &Communicator| {
+            rank(comm).map_err(|failure| match comm.check() {
+                Err(error) if !is_known_to_rank_0(&error) => failure,
+                _ => failure.said_once(comm.rank()),
+            })
+        };
         match start {
             Some(ranks) if self.threads => start_threads(Communicator::threads(ranks, &settings)?, rank),
             Some(ranks) => self.start_processes(ranks, settings.transport == Some(TransportKind::Mpi)),
@@ -163,22 +172,21 @@ impl Job {
             _ if own.is_empty() => {
                 return Err(Failure::usage("--transport is for Tutti, which is not among the back ends"));
             }
-            _ if !self.transports.iter().map(std::mem::discriminant).all_unique() => {
-                return Err(Failure::usage(
-                    "--transport takes one transport for the host, and one for the GPU",
-                ));
-            }
             _ => request.notes.extend(
                 others
                     .first()
                     .map(|other| format!("--transport is Tutti's alone; {} chooses its own", other.backend)),
             ),
         }
-        self.set_transports(&mut settings, is_on_gpu)?;
+        self.set_transports(&mut settings, (!is_on_gpu).then_some("--memory cuda or cuda-shared"))?;
         Ok((request, settings))
     }
 
-    fn set_transports(&self, settings: &mut Settings, is_on_gpu: bool) -> Result {
+    /// `for_gpu` is the flag that is missing if nothing runs on a GPU.
+    fn set_transports(&self, settings: &mut Settings, for_gpu: Option<&str>) -> Result {
+        if !self.transports.iter().map(std::mem::discriminant).all_unique() {
+            return Err(Failure::usage("--transport takes one transport for the host, and one for the GPU"));
+        }
         for &transport in &self.transports {
             match transport {
                 Transport::Host(kind) if self.threads => {
@@ -186,10 +194,8 @@ impl Job {
                         "threads share their memory, so --threads does not go with --transport {kind}"
                     )));
                 }
-                Transport::Gpu(kind) if !is_on_gpu => {
-                    return Err(Failure::usage(format!(
-                        "--transport {kind} needs --memory cuda or cuda-shared"
-                    )));
+                Transport::Gpu(kind) if let Some(flag) = for_gpu => {
+                    return Err(Failure::usage(format!("--transport {kind} needs {flag}")));
                 }
                 Transport::Host(kind) => settings.transport = Some(kind),
                 Transport::Gpu(kind) => settings.gpu_transport = Some(kind),
@@ -228,9 +234,13 @@ impl Job {
     }
 }
 
+fn is_known_to_rank_0(error: &tutti_ccl::Error) -> bool {
+    use tutti_ccl::Error::{PeerDied, Timeout, Unreachable};
+    !matches!(error, PeerDied { rank: 0 } | Timeout { .. } | Unreachable { .. })
+}
+
 fn be_rank(comm: &Communicator, config: &Config, audience: &Audience) -> Result {
     use tutti_bench::Error::{Gpu, Interrupted, Tutti, Usage, Wrong};
-    use tutti_ccl::Error::{PeerDied, Timeout, Unreachable};
     let Err(error) = tutti_bench::run(comm, config, audience) else { return Ok(()) };
     if matches!(error, Usage(_) | Wrong { .. } | Interrupted) {
         return Err(Failure::from(error).said_once(comm.rank()));
@@ -238,9 +248,7 @@ fn be_rank(comm: &Communicator, config: &Config, audience: &Audience) -> Result 
     comm.abort_handle().abort(&error.to_string());
     // Rank 0 speaks for all, unless it cannot, or does not know what has happened here.
     let is_known = match &error {
-        Tutti(error) | Gpu(tutti_cuda::Error::Ranks(error)) => {
-            !matches!(error, PeerDied { rank: 0 } | Timeout { .. } | Unreachable { .. })
-        }
+        Tutti(error) | Gpu(tutti_cuda::Error::Ranks(error)) => is_known_to_rank_0(error),
         _ => error.is_bad_request(),
     };
     Err(Failure::from(error).said_once(if is_known { comm.rank() } else { 0 }))

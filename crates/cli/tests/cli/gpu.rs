@@ -78,3 +78,28 @@ fn an_exported_program_keeps_its_name_as_text() {
     assert!(program.contains(r#"2 ranks: \042\073 evil\050\051\073 \057\057\012";"#), "{program}");
     assert!(program.contains("void rank_1() {") && program.contains("  send_to(0, input(0, "), "{program}");
 }
+
+#[test]
+fn the_join_is_measured_and_checked_over_every_transport() {
+    for (gpus, flags) in [
+        (1, "--threads --skew 0.9 --equal-build-keys 9000"),
+        (1, "--key-type int32_t --payload-type int32_t --dense-keys"),
+        (3, "--communicator NCCL --key-type string --duplicate-build-keys --over-decomposition-factor 3"),
+        (3, "--communicator tcp,host --payload-type string --from-host --memory-limit 8M"),
+    ] {
+        let sizes = "--build-table-nrows 60000 --probe-table-nrows 30000 --iters 1";
+        let row = &on_gpus(gpus, &format!("bench join -n 3 --device cuda {sizes} --format json {flags}"))
+            .exits(0)
+            .json()["results"][0];
+        assert!(
+            row["right"] == true
+                && row["sent_bytes"].as_u64() > Some(0)
+                && row["imbalance"].as_f64() < Some(1.5),
+            "{row}"
+        );
+    }
+    let refusal = on_gpus(0, "bench join -n 3 --device cuda --build-table-nrows 9 --probe-table-nrows 9")
+        .exits(2)
+        .stderr;
+    assert_eq!(refusal.matches("there is no GPU").count(), 1, "{refusal}");
+}

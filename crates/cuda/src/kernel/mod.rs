@@ -1,14 +1,16 @@
 //! The executor: its source, the programs that it runs, and its launch.
 
-mod compile;
 mod image;
 mod launch;
+mod module;
 mod packets;
+mod variant;
 
-pub use compile::Variant;
-pub(crate) use compile::{Function, Functions};
 pub(crate) use image::{Image, Protocol};
 pub(crate) use launch::{Areas, Loaded, Programs, Scope, Venue};
+pub use module::{Function, Module};
+pub(crate) use variant::Functions;
+pub use variant::Variant;
 
 /// The most ranks that use each other's memory directly.
 pub const MAX_PEERS: usize = 16;

@@ -1,4 +1,4 @@
-// All that the executor needs of PTX. Ordering is at system scope, so it holds between GPUs and with the host.
+// All that the kernels need of PTX. Ordering is at system scope, so it holds between GPUs and with the host.
 
 __device__ inline u64 nanoseconds() {
   u64 now;
@@ -45,3 +45,8 @@ __device__ inline char *dynamic_shared_memory() {
   extern __shared__ __align__(16) char bytes[];
   return bytes;
 }
+
+constexpr u32 WARP = 32;
+
+// The value of the thread so many lanes below in the warp, or its own. All threads of the block must call it together.
+__device__ inline u64 from_lane_below(u64 value, u32 lanes) { return __shfl_up_sync(~0u, value, lanes); }

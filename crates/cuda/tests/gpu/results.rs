@@ -28,7 +28,7 @@ fn every_kernel_compiles() {
     let for_others =
         [(7, 5), (8, 0), (10, 0)].map(|capability| (Variant::new(DType::Bf16, Some(Op::Avg)), capability));
     for (variant, capability) in variants.map(|variant| (variant, (9, 0))).chain(for_others) {
-        match variant.compile(capability) {
+        match variant.module().compile(capability) {
             Err(Error::Unavailable(why)) => return crate::skip::skip("nvrtc", why),
             compiled => assert!(compiled.unwrap().starts_with(b"\x7fELF"), "{variant:?}"),
         }

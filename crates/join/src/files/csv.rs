@@ -13,8 +13,9 @@ use csv::{ByteRecord, Reader, ReaderBuilder};
 use itertools::Itertools;
 use tutti_ccl::Communicator;
 
-use super::{about, in_file, share, together};
+use super::{about, in_file};
 use crate::Result;
+use crate::team::{share, together};
 
 /// The header is among so many rows, which take at most so many bytes.
 const FIRST_ROWS: usize = 20;

@@ -17,7 +17,9 @@ use parquet::arrow::arrow_reader::{
 use tutti_ccl::Communicator;
 
 use super::csv::Csv;
-use super::{about, in_file, share, together};
+use super::{about, in_file};
+use crate::exchange::ends_of;
+use crate::team::{share, together};
 use crate::{Result, Table, schemas, widen};
 
 const BATCH_ROWS: usize = 8192;
@@ -128,15 +130,11 @@ impl Part {
             }
             Content::ArrowStream(false) => Box::new(std::iter::empty()),
             Content::Parquet(metadata, own) => {
-                let ends = metadata
-                    .metadata()
-                    .row_groups()
-                    .iter()
-                    .scan(0, |end, group| Some(*end + group.num_rows() as u64).inspect(|&next| *end = next))
-                    .collect_vec();
-                let groups = ends.partition_point(|&end| end <= own.start)
-                    ..=ends.partition_point(|&end| end < own.end);
-                let skipped = own.start - groups.start().checked_sub(1).map_or(0, |before| ends[before]);
+                let ends =
+                    ends_of(metadata.metadata().row_groups().iter().map(|group| group.num_rows() as usize));
+                let groups = ends.partition_point(|&end| end as u64 <= own.start) - 1
+                    ..ends.partition_point(|&end| (end as u64) < own.end);
+                let skipped = own.start - ends[groups.start] as u64;
                 let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(File::open(path)?, metadata);
                 let projection = ProjectionMask::roots(reader.parquet_schema(), columns);
                 let reader = reader

@@ -16,8 +16,9 @@ use parquet::file::writer::SerializedFileWriter;
 use tempfile::TempPath;
 use tutti_ccl::Communicator;
 
-use super::{about, together};
-use crate::{Error, Result, or_abort};
+use super::about;
+use crate::team::{or_abort, together};
+use crate::{Error, Result};
 
 const ROW_GROUP_BYTES: usize = 32 << 20;
 /// A column whose values are mostly different gives up its dictionary early, which would only cost time.

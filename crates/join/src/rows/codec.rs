@@ -15,12 +15,12 @@ use arrow_schema::{ArrowError, DataType};
 
 type Result<T> = std::result::Result<T, ArrowError>;
 
-pub(super) enum Values {
+pub(crate) enum Values {
     Fixed(Buffer),
     Variable(LargeBinaryArray),
 }
 
-pub(super) enum Codec {
+pub(crate) enum Codec {
     Null,
     Boolean,
     Fixed(usize),
@@ -31,7 +31,7 @@ pub(super) enum Codec {
 }
 
 /// An overflow is an error, not a null.
-pub(super) fn cast(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+pub(crate) fn cast(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     if array.data_type() == to {
         Ok(array.clone())
     } else {

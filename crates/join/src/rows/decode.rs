@@ -1,16 +1,15 @@
 //! From rows to columns.
 
-use arrow_array::ArrayRef;
-use arrow_buffer::{BooleanBuffer, MutableBuffer, NullBuffer, NullBufferBuilder};
-use arrow_schema::{ArrowError, DataType};
+use arrow_array::{ArrayRef, LargeBinaryArray};
+use arrow_buffer::{BooleanBuffer, MutableBuffer, NullBuffer, NullBufferBuilder, OffsetBuffer};
+use arrow_schema::ArrowError;
 
-use super::codec::cast;
 use super::layout::Slot;
-use super::{Layout, Row, with_width};
+use super::{Encoded, Layout, Row, Values, with_width};
 
 pub(crate) struct ColumnBuilder<'a> {
     /// One of the fields that it is made from, which all have the same type.
-    slot: &'a Slot,
+    pub slot: &'a Slot,
     bytes: MutableBuffer,
     ends: Vec<i64>,
     nulls: NullBufferBuilder,
@@ -81,8 +80,14 @@ impl<'a> ColumnBuilder<'a> {
         self.slot.codec.decode(&self.slot.request.data_type, len, bytes.into(), ends, self.nulls.finish())
     }
 
-    /// Gives finished values the form of their column.
-    pub fn convert(values: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
-        cast(values, to)
+    /// The values so far, as they would be encoded.
+    pub fn finish_encoded(&mut self) -> Encoded {
+        let (bytes, ends) =
+            (std::mem::take(&mut self.bytes).into(), std::mem::replace(&mut self.ends, vec![0]));
+        let values = match self.slot.codec.width() {
+            Some(_) => Values::Fixed(bytes),
+            None => Values::Variable(LargeBinaryArray::new(OffsetBuffer::new(ends.into()), bytes, None)),
+        };
+        Encoded { values, nulls: self.nulls.finish() }
     }
 }

@@ -14,14 +14,16 @@ use crate::{Phase, Result, Summary, Table};
 
 const CHUNK_ROWS: usize = 8 * MORSEL;
 
-struct Column {
-    values: Values,
-    nulls: Option<NullBuffer>,
+/// A column in its codec's form.
+pub(crate) struct Encoded {
+    pub values: Values,
+    pub nulls: Option<NullBuffer>,
 }
 
 /// Some rows whose columns are ready to be packed.
 pub(crate) struct Chunk {
-    columns: Vec<Column>,
+    /// One for each slot.
+    pub columns: Vec<Encoded>,
     /// Where it begins in the rank's share.
     pub first_row: u64,
     pub words: ScalarBuffer<u64>,
@@ -41,7 +43,7 @@ fn canonical<T: ArrowPrimitiveType>(array: &ArrayRef, nan: T::Native) -> ArrayRe
     std::sync::Arc::new(array.as_primitive::<T>().unary::<_, T>(canonical))
 }
 
-impl Column {
+impl Encoded {
     fn new(
         Slot { request, codec, null, .. }: &Slot,
         batch: &RecordBatch,
@@ -112,16 +114,11 @@ impl Chunk {
         let columns = layout
             .slots
             .iter()
-            .map(|slot| Column::new(slot, batch))
+            .map(|slot| Encoded::new(slot, batch))
             .collect::<std::result::Result<Vec<_>, _>>()?;
-        let keys: Vec<_> = layout
-            .slots
-            .iter()
-            .zip(&columns)
-            .filter(|(slot, _)| slot.request.role != Role::Payload)
-            .collect();
+        let keys: Vec<_> = layout.keys().iter().zip(&columns).collect();
         let words = match keys[..] {
-            [(slot, Column { values: Values::Fixed(bytes), .. })]
+            [(slot, Encoded { values: Values::Fixed(bytes), .. })]
                 if slot.codec.width() == Some(8) && bytes.as_ptr().cast::<u64>().is_aligned() =>
             {
                 bytes.clone().into()
@@ -132,12 +129,7 @@ impl Chunk {
                 words.into()
             }
         };
-        let is_flagged = |slot: &Slot| {
-            keys.iter().any(|(flag, _)| {
-                (flag.request.role, flag.request.column) == (Role::NullFlag, slot.request.column)
-            })
-        };
-        let unflagged = keys.iter().filter(|(slot, _)| !is_flagged(slot));
+        let unflagged = keys.iter().filter(|(slot, _)| layout.must_be_valid(slot));
         let can_match = unflagged
             .fold(None, |so_far, (_, column)| NullBuffer::union(so_far.as_ref(), column.nulls.as_ref()));
 

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use arrow_schema::{DataType, Field};
+use arrow_schema::{DataType, Field, Schema};
 
 use super::Row;
 use super::codec::Codec;
@@ -13,7 +13,7 @@ const WORD: usize = 8;
 const END: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     Key,
     /// Whether a key is null, where nulls match.
     NullFlag,
@@ -21,14 +21,14 @@ pub(super) enum Role {
 }
 
 /// A field as it is asked for.
-pub(super) struct Request {
+pub(crate) struct Request {
     pub column: usize,
     pub data_type: DataType,
     pub role: Role,
     is_nullable: bool,
 }
 
-pub(super) struct Slot {
+pub(crate) struct Slot {
     pub request: Request,
     pub codec: Codec,
     pub at: usize,
@@ -40,7 +40,7 @@ pub(super) struct Slot {
 
 pub(crate) struct Layout {
     /// The keys come first.
-    pub(super) slots: Vec<Slot>,
+    pub slots: Vec<Slot>,
     pub is_exact: bool,
     pub fixed_len: usize,
     pub(super) null_bytes: Range<usize>,
@@ -101,6 +101,14 @@ impl LayoutBuilder {
         )
     }
 
+    /// Adds all columns as payloads, and returns their fields as those of a left side.
+    pub fn add_all(&mut self, schema: &Schema) -> Vec<[Option<usize>; 2]> {
+        let columns = schema.fields().iter().enumerate();
+        columns
+            .map(|(column, field)| [Some(self.add_payload(column, field, field.data_type())), None])
+            .collect()
+    }
+
     pub fn finish(self) -> Result<Layout> {
         let mut slots = Vec::new();
         for request in self.0 {
@@ -136,6 +144,18 @@ impl LayoutBuilder {
 }
 
 impl Layout {
+    /// With their flags for nulls.
+    pub fn keys(&self) -> &[Slot] {
+        &self.slots[..self.slots.partition_point(|slot| slot.request.role != Role::Payload)]
+    }
+
+    /// Whether a null in a field keeps its row from matching.
+    pub fn must_be_valid(&self, Slot { request, .. }: &Slot) -> bool {
+        let is_its_flag =
+            |flag: &Slot| (flag.request.role, flag.request.column) == (Role::NullFlag, request.column);
+        request.role == Role::Key && !self.keys().iter().any(is_its_flag)
+    }
+
     /// Where a variable field ends in a row. With `None`, where the first begins.
     #[inline(always)]
     pub(super) fn end(&self, row: Row, at: Option<usize>) -> usize {

@@ -11,9 +11,10 @@ mod layout;
 
 use std::marker::PhantomData;
 
+pub(crate) use codec::{Codec, Values, cast};
 pub(crate) use decode::ColumnBuilder;
-pub(crate) use encode::{Chunk, Source};
-pub(crate) use layout::{Layout, LayoutBuilder};
+pub(crate) use encode::{Chunk, Encoded, Source};
+pub(crate) use layout::{Layout, LayoutBuilder, Role, Slot};
 
 /// So many rows are worked on at a time, so that they stay in the nearest cache.
 pub(crate) const MORSEL: usize = 1024;

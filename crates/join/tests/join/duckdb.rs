@@ -8,6 +8,7 @@ use tutti_join::arrow_array::RecordBatch;
 use tutti_join::arrow_schema::Schema;
 use tutti_join::{How, Options};
 
+use crate::devices::on_both;
 use crate::peers;
 use crate::tables::{join_shares, key_types, payload_types, random_table, shares};
 
@@ -31,46 +32,53 @@ fn save(path: &Path, schema: &Schema, batches: &[RecordBatch]) {
 #[test]
 fn random_joins_match_duckdb() {
     let Some(python) = peers::installed("duckdb", "tools") else { return };
-    let (mut rng, folder) = (Rng::with_seed(15), tempfile::tempdir().unwrap());
-    for (case, (ranks, &how, key)) in itertools::iproduct!([1, 2, 3, 5], How::VARIANTS, 0..5).enumerate() {
-        let keys = [key_types()[case % key_types().len()].clone(), rng.choice(key_types()).unwrap()];
-        let keys = &keys[..1 + key % 2];
-        let tables = [(0, 700), (1, 90)].map(|(side, rows)| {
-            let payload = rng.choice(payload_types()).unwrap();
-            random_table(
-                &mut rng,
-                rows,
-                &keys.iter().map(|pair| pair[side].clone()).collect::<Vec<_>>(),
-                &[payload],
-                60,
-            )
-        });
-        let names: Vec<_> = (0..keys.len()).map(|key| format!("k{key}")).collect();
-        let mut options = Options { nulls_equal: key > 2, ..Options::on(&names, how) };
-        options.tuning.broadcast = Some(rng.bool());
-        let [left, right] = tables.each_ref().map(|table| shares(&mut rng, table, ranks));
-        let (found, path) = (join_shares([&left, &right], &options).0, |ending| {
-            folder.path().join(format!("{case}.{ending}"))
-        });
-        save(&path("found"), &found.schema, &found.batches);
-        ["left", "right"]
-            .into_iter()
-            .zip(tables)
-            .for_each(|(side, table)| save(&path(side), &table.schema(), &[table]));
+    on_both(|device| {
+        let (mut rng, folder) = (Rng::with_seed(15), tempfile::tempdir().unwrap());
+        for (case, (ranks, &how, key)) in itertools::iproduct!([1, 2, 3, 5], How::VARIANTS, 0..5).enumerate()
+        {
+            let keys = [key_types()[case % key_types().len()].clone(), rng.choice(key_types()).unwrap()];
+            let keys = &keys[..1 + key % 2];
+            let tables = [(0, 700), (1, 90)].map(|(side, rows)| {
+                let payload = rng.choice(payload_types()).unwrap();
+                random_table(
+                    &mut rng,
+                    rows,
+                    &keys.iter().map(|pair| pair[side].clone()).collect::<Vec<_>>(),
+                    &[payload],
+                    60,
+                )
+            });
+            let names: Vec<_> = (0..keys.len()).map(|key| format!("k{key}")).collect();
+            let mut options = Options { nulls_equal: key > 2, device, ..Options::on(&names, how) };
+            options.tuning.broadcast = Some(rng.bool());
+            let [left, right] = tables.each_ref().map(|table| shares(&mut rng, table, ranks));
+            let (found, path) = (join_shares([&left, &right], &options).0, |ending| {
+                folder.path().join(format!("{case}.{ending}"))
+            });
+            save(&path("found"), &found.schema, &found.batches);
+            ["left", "right"]
+                .into_iter()
+                .zip(tables)
+                .for_each(|(side, table)| save(&path(side), &table.schema(), &[table]));
 
-        let equals = if options.nulls_equal { "is not distinct from" } else { "=" };
-        let condition =
-            names.iter().map(|key| format!("l.{key} {equals} r.{key}")).collect::<Vec<_>>().join(" and ");
-        let columns = match how {
-            How::Semi | How::Anti => "l.*".into(),
-            _ => {
-                names.iter().map(|key| format!("coalesce(l.{key}, r.{key}), ")).collect::<String>()
-                    + "l.p0, l.id, r.p0, r.id"
-            }
-        };
-        std::fs::write(path("sql"), format!("select {columns} from l {how} join r on {condition}")).unwrap();
-    }
-    let checked =
-        Command::new(python.join("bin/python")).args(["-c", CHECK]).current_dir(&folder).output().unwrap();
-    assert_eq!(checked.stdout, b"120\n", "{}", String::from_utf8_lossy(&checked.stderr));
+            let equals = if options.nulls_equal { "is not distinct from" } else { "=" };
+            let condition =
+                names.iter().map(|key| format!("l.{key} {equals} r.{key}")).collect::<Vec<_>>().join(" and ");
+            let columns = match how {
+                How::Semi | How::Anti => "l.*".into(),
+                _ => {
+                    names.iter().map(|key| format!("coalesce(l.{key}, r.{key}), ")).collect::<String>()
+                        + "l.p0, l.id, r.p0, r.id"
+                }
+            };
+            std::fs::write(path("sql"), format!("select {columns} from l {how} join r on {condition}"))
+                .unwrap();
+        }
+        let checked = Command::new(python.join("bin/python"))
+            .args(["-c", CHECK])
+            .current_dir(&folder)
+            .output()
+            .unwrap();
+        assert_eq!(checked.stdout, b"120\n", "{}", String::from_utf8_lossy(&checked.stderr));
+    });
 }

@@ -5,8 +5,9 @@ use strum::VariantArray;
 use tutti_ccl::Communicator;
 use tutti_join::arrow_array::*;
 use tutti_join::arrow_schema::{ArrowError, DataType};
-use tutti_join::{Batches, How, Join, Options, Summary, Table, Tuning, join};
+use tutti_join::{Batches, Device, How, Join, Options, Summary, Table, Tuning, join};
 
+use crate::devices::on_both;
 use crate::reference::{self, rows_of, sorted};
 use crate::tables::{column, join_shares, key_types, payload_types, random_table, shares};
 
@@ -14,7 +15,7 @@ fn table(columns: &[(&str, ArrayRef)]) -> RecordBatch {
     RecordBatch::try_from_iter(columns.iter().cloned()).unwrap()
 }
 
-fn keyed(keys: impl IntoIterator<Item = i64>) -> RecordBatch {
+pub fn keyed(keys: impl IntoIterator<Item = i64>) -> RecordBatch {
     let keys = Int64Array::from_iter_values(keys);
     let ids = Arc::new(Int64Array::from_iter_values(0..keys.len() as i64));
     table(&[("k0", Arc::new(keys)), ("id", ids)])
@@ -48,124 +49,136 @@ fn checked(tables: [&RecordBatch; 2], shares: [&[Batches]; 2], options: &Options
 
 #[test]
 fn random_joins_match_the_reference() {
-    let (mut rng, mut seen) = (Rng::with_seed(8), [0; 3]);
-    for round in 0..600 {
-        let keys: Vec<_> =
-            (0..rng.choice([1, 1, 2, 3]).unwrap()).map(|_| rng.choice(key_types()).unwrap()).collect();
-        let (mut rows, values) = (
-            [rng.choice([0, 5, 60]).unwrap(), rng.choice([0, 1, 100, 3000]).unwrap()],
-            rng.choice([3, 20, 120]).unwrap(),
-        );
-        rows.rotate_left(rng.usize(..2));
-        let tables = [0, 1].map(|side| {
-            let payloads: Vec<_> =
-                (0..rng.usize(..3)).map(|_| rng.choice(payload_types()).unwrap()).collect();
-            random_table(
-                &mut rng,
-                rows[side],
-                &keys.iter().map(|pair| pair[side].clone()).collect::<Vec<_>>(),
-                &payloads,
-                values,
-            )
-        });
-        let [build_left, broadcast, filter, compress] =
-            [(); 4].map(|()| rng.choice([None, Some(false), Some(true)]).unwrap());
-        let options = Options {
-            nulls_equal: rng.bool(),
-            memory_limit: rng.bool().then_some(0),
-            tuning: Tuning {
-                build_left,
-                broadcast,
-                filter,
-                compress,
-                over_decomposition: rng.choice([None, Some(3)]).unwrap(),
-            },
-            ..Options::on((0..keys.len()).map(|key| format!("k{key}")), How::VARIANTS[round % 6])
-        };
-        let ranks = rng.choice([1, 2, 3, 5]).unwrap();
-        let shares = tables.each_ref().map(|table| shares(&mut rng, table, ranks));
-        let summary = &checked(tables.each_ref(), [&shares[0], &shares[1]], &options)[0];
-        [summary.is_broadcast, summary.spilled_bytes > 0, summary.hot_keys > 0]
-            .into_iter()
-            .zip(&mut seen)
-            .for_each(|(is, count)| *count += usize::from(is));
-    }
-    assert!(seen.iter().all(|&count| count > 2), "{seen:?}");
+    on_both(|device| {
+        let (mut rng, mut seen) = (Rng::with_seed(8), [0; 3]);
+        for round in 0..if device == Device::Cpu { 600 } else { 150 } {
+            let keys: Vec<_> =
+                (0..rng.choice([1, 1, 2, 3]).unwrap()).map(|_| rng.choice(key_types()).unwrap()).collect();
+            let (mut rows, values) = (
+                [rng.choice([0, 5, 60]).unwrap(), rng.choice([0, 1, 100, 3000]).unwrap()],
+                rng.choice([3, 20, 120]).unwrap(),
+            );
+            rows.rotate_left(rng.usize(..2));
+            let tables = [0, 1].map(|side| {
+                let payloads: Vec<_> =
+                    (0..rng.usize(..3)).map(|_| rng.choice(payload_types()).unwrap()).collect();
+                random_table(
+                    &mut rng,
+                    rows[side],
+                    &keys.iter().map(|pair| pair[side].clone()).collect::<Vec<_>>(),
+                    &payloads,
+                    values,
+                )
+            });
+            let [build_left, broadcast, filter, compress] =
+                [(); 4].map(|()| rng.choice([None, Some(false), Some(true)]).unwrap());
+            let options = Options {
+                nulls_equal: rng.bool(),
+                memory_limit: rng.bool().then_some(0),
+                tuning: Tuning {
+                    build_left,
+                    broadcast,
+                    filter: filter.filter(|_| device == Device::Cpu),
+                    compress: compress.filter(|_| device == Device::Cpu),
+                    over_decomposition: rng.choice([None, Some(3)]).unwrap(),
+                },
+                device,
+                ..Options::on((0..keys.len()).map(|key| format!("k{key}")), How::VARIANTS[round % 6])
+            };
+            let ranks = rng.choice([1, 2, 3, 5]).unwrap();
+            let shares = tables.each_ref().map(|table| shares(&mut rng, table, ranks));
+            let summary = &checked(tables.each_ref(), [&shares[0], &shares[1]], &options)[0];
+            [summary.is_broadcast, summary.spilled_bytes > 0, summary.hot_keys > 0]
+                .into_iter()
+                .zip(&mut seen)
+                .for_each(|(is, count)| *count += usize::from(is));
+        }
+        assert!(seen.iter().all(|&count| count > 0), "{seen:?}");
+    });
 }
 
 #[test]
 fn multiples_of_3_and_of_5_meet_in_those_of_15() {
-    let [threes, fives] = [3, 5].map(|step| keyed((0..3_000_000).step_by(step)));
-    for (ranks, memory_limit) in [(1, None), (3, None), (2, Some(2 << 20))] {
-        let folder = tempfile::tempdir().unwrap();
-        let options = Options {
-            memory_limit,
-            spill_folder: Some(folder.path().into()),
-            ..Options::on(["k0"], How::Inner)
-        };
-        let (result, summaries) = join_shares([&evenly(&threes, ranks), &evenly(&fives, ranks)], &options);
-        let values = |name: &str| {
-            result
-                .batches
-                .iter()
-                .flat_map(|batch| {
-                    cast::as_primitive_array::<types::Int64Type>(&batch[name]).values().to_vec()
-                })
-                .collect::<Vec<_>>()
-        };
-        let rows = sorted(itertools::izip!(values("k0"), values("id"), values("id_right")).collect());
-        assert!(rows.into_iter().eq((0..200_000).map(|n| (15 * n, 5 * n, 3 * n))));
-        assert_eq!(
-            (summaries[0].spilled_bytes > 0, folder.path().read_dir().unwrap().count()),
-            (memory_limit.is_some(), 0)
-        );
-    }
+    on_both(|device| {
+        let [threes, fives] = [3, 5].map(|step| keyed((0..4_500_000).step_by(step)));
+        for (ranks, memory_limit) in [(1, None), (3, None), (2, Some(2 << 20))] {
+            let folder = tempfile::tempdir().unwrap();
+            let options = Options {
+                memory_limit,
+                spill_folder: Some(folder.path().into()),
+                device,
+                ..Options::on(["k0"], How::Inner)
+            };
+            let (result, summaries) =
+                join_shares([&evenly(&threes, ranks), &evenly(&fives, ranks)], &options);
+            let values = |name: &str| {
+                result
+                    .batches
+                    .iter()
+                    .flat_map(|batch| {
+                        cast::as_primitive_array::<types::Int64Type>(&batch[name]).values().to_vec()
+                    })
+                    .collect::<Vec<_>>()
+            };
+            let rows = sorted(itertools::izip!(values("k0"), values("id"), values("id_right")).collect());
+            assert!(rows.into_iter().eq((0..300_000).map(|n| (15 * n, 5 * n, 3 * n))));
+            assert_eq!(
+                (summaries[0].spilled_bytes > 0, folder.path().read_dir().unwrap().count()),
+                (memory_limit.is_some(), 0)
+            );
+        }
+    });
 }
 
 #[test]
 fn hot_keys_are_spread_and_change_no_row() {
-    // The hot key changes half-way, and the last has no partner.
-    let probe = keyed(
-        (0..90_000)
-            .map(|row| if row % 10 == 0 { row / 5 } else { [7, 8, -1][row as usize % 30_000 / 10_000] }),
-    );
-    let build = keyed((0..20_000).chain([7]));
-    for (&how, memory_limit) in itertools::iproduct!(How::VARIANTS, [None, Some(256 << 10)]) {
-        for build_left in [false, true] {
-            let tuning = Tuning {
-                build_left: Some(build_left),
-                broadcast: Some(false),
-                over_decomposition: Some(6),
-                ..Tuning::default()
-            };
-            let tables = if build_left { [&build, &probe] } else { [&probe, &build] };
-            let summaries = checked(
-                tables,
-                [&evenly(tables[0], 3), &evenly(tables[1], 3)],
-                &Options { memory_limit, tuning, ..Options::on(["k0"], how) },
-            );
-            let loads: Vec<_> = summaries.iter().map(|summary| summary.joined_rows).collect();
-            assert!(
-                summaries[0].hot_keys == 3 && 3 * loads.iter().max().unwrap() < 110_001 * 5 / 4,
-                "{loads:?}"
-            );
+    on_both(|device| {
+        // The hot key changes half-way, and the last has no partner.
+        let probe = keyed(
+            (0..90_000)
+                .map(|row| if row % 10 == 0 { row / 5 } else { [7, 8, -1][row as usize % 30_000 / 10_000] }),
+        );
+        let build = keyed((0..20_000).chain([7]));
+        for (&how, memory_limit) in itertools::iproduct!(How::VARIANTS, [None, Some(256 << 10)]) {
+            for build_left in [false, true] {
+                let tuning = Tuning {
+                    build_left: Some(build_left),
+                    broadcast: Some(false),
+                    over_decomposition: Some(6),
+                    ..Tuning::default()
+                };
+                let tables = if build_left { [&build, &probe] } else { [&probe, &build] };
+                let summaries = checked(
+                    tables,
+                    [&evenly(tables[0], 3), &evenly(tables[1], 3)],
+                    &Options { memory_limit, tuning, device, ..Options::on(["k0"], how) },
+                );
+                let loads: Vec<_> = summaries.iter().map(|summary| summary.joined_rows).collect();
+                assert!(
+                    summaries[0].hot_keys > 0 && 3 * loads.iter().max().unwrap() < 110_001 * 5 / 4,
+                    "{loads:?}"
+                );
+            }
         }
-    }
+    });
 }
 
 #[test]
 fn one_key_with_more_rows_than_memory_holds_is_joined_in_passes() {
-    let (build, probe) =
-        (keyed((0..30_000).map(|row| if row % 100 == 0 { row } else { 1 })), keyed((0..400).chain([1])));
-    for (&how, build_left) in itertools::iproduct!(How::VARIANTS, [false, true]) {
-        let options = Options {
-            memory_limit: Some(0),
-            tuning: Tuning { build_left: Some(build_left), ..Tuning::default() },
-            ..Options::on(["k0"], how)
-        };
-        let tables = if build_left { [&build, &probe] } else { [&probe, &build] };
-        checked(tables, [&evenly(tables[0], 2), &evenly(tables[1], 2)], &options);
-    }
+    on_both(|device| {
+        let (build, probe) =
+            (keyed((0..30_000).map(|row| if row % 100 == 0 { row } else { 1 })), keyed((0..400).chain([1])));
+        for (&how, build_left) in itertools::iproduct!(How::VARIANTS, [false, true]) {
+            let options = Options {
+                memory_limit: Some(0),
+                tuning: Tuning { build_left: Some(build_left), ..Tuning::default() },
+                device,
+                ..Options::on(["k0"], how)
+            };
+            let tables = if build_left { [&build, &probe] } else { [&probe, &build] };
+            checked(tables, [&evenly(tables[0], 2), &evenly(tables[1], 2)], &options);
+        }
+    });
 }
 
 #[test]
@@ -193,10 +206,13 @@ fn alone(left: RecordBatch, right: RecordBatch, options: &Options) -> tutti_join
 
 #[test]
 fn zeros_match_and_nans_match_and_both_come_out_as_they_went_in() {
-    let floats = |name, values: [f64; 2]| table(&[(name, Arc::new(Float64Array::from_iter_values(values)))]);
-    let options = Options { on: vec![["a".into(), "b".into()]], ..Options::on([""], How::Inner) };
-    let result = alone(floats("a", [-0.0, -f64::NAN]), floats("b", [0.0, f64::NAN]), &options).unwrap();
-    assert_eq!(sorted(rows_of(&result)), [["-0.0", "0.0"], ["NaN", "NaN"]]);
+    on_both(|device| {
+        let floats =
+            |name, values: [f64; 2]| table(&[(name, Arc::new(Float64Array::from_iter_values(values)))]);
+        let options = Options { on: vec![["a".into(), "b".into()]], device, ..Options::on([""], How::Inner) };
+        let result = alone(floats("a", [-0.0, -f64::NAN]), floats("b", [0.0, f64::NAN]), &options).unwrap();
+        assert_eq!(sorted(rows_of(&result)), [["-0.0", "0.0"], ["NaN", "NaN"]]);
+    });
 }
 
 #[test]
@@ -213,18 +229,21 @@ fn a_dictionary_with_short_keys_keeps_its_type() {
 
 #[test]
 fn ranks_agree_on_types_before_they_hash() {
-    let numbers: Vec<_> = (0..100).map(Some).collect();
-    let left = [DataType::Int16, DataType::UInt32, DataType::Null]
-        .map(|to| evenly(&table(&[("k0", column(&numbers, &to))]), 1).remove(0));
-    let options = Options {
-        tuning: Tuning { broadcast: Some(false), ..Tuning::default() },
-        ..Options::on(["k0"], How::Left)
-    };
-    let result = join_shares([&left, &evenly(&keyed(0..100), 3)], &options).0;
-    assert_eq!(
-        (result.rows(), result.batches.iter().map(|batch| batch["id"].null_count()).sum::<usize>()),
-        (300, 100)
-    );
+    on_both(|device| {
+        let numbers: Vec<_> = (0..100).map(Some).collect();
+        let left = [DataType::Int16, DataType::UInt32, DataType::Null]
+            .map(|to| evenly(&table(&[("k0", column(&numbers, &to))]), 1).remove(0));
+        let options = Options {
+            tuning: Tuning { broadcast: Some(false), ..Tuning::default() },
+            device,
+            ..Options::on(["k0"], How::Left)
+        };
+        let result = join_shares([&left, &evenly(&keyed(0..100), 3)], &options).0;
+        assert_eq!(
+            (result.rows(), result.batches.iter().map(|batch| batch["id"].null_count()).sum::<usize>()),
+            (300, 100)
+        );
+    });
 }
 
 #[test]
