@@ -1,5 +1,7 @@
 //! What the ranks settle before they read any rows, on CPUs and GPUs alike.
 
+use std::sync::LazyLock;
+
 use tutti_ccl::{Communicator, Op};
 
 use crate::plan::Plan;
@@ -72,8 +74,11 @@ impl Terms {
 
 /// This host's, or what the process's control group allows if that is less.
 pub fn installed_memory() -> usize {
-    let system = rustix::system::sysinfo();
-    let limit =
-        std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
-    (system.totalram as usize * system.mem_unit as usize).min(limit.unwrap_or(usize::MAX))
+    static BYTES: LazyLock<usize> = LazyLock::new(|| {
+        let (system, limit) =
+            (rustix::system::sysinfo(), std::fs::read_to_string("/sys/fs/cgroup/memory.max"));
+        let limit = limit.ok().and_then(|text| text.trim().parse().ok());
+        (system.totalram as usize * system.mem_unit as usize).min(limit.unwrap_or(usize::MAX))
+    });
+    *BYTES
 }

@@ -9,7 +9,7 @@ use super::frame::{Frame, WORD, words_at};
 use super::kernels::Kernel;
 use super::keyed::Keyed;
 use super::matcher::{Matcher, Sorted};
-use super::partition::{Split, select};
+use super::partition::{Pass, Split, select};
 use crate::{Phase, Result, Summary, hot};
 
 /// Gives this rank's next batch of probe rows, until there is none.
@@ -63,14 +63,13 @@ impl<'a> Run<'a, '_> {
     fn scatter(&mut self, rows: Keyed, hot: &[u64]) -> Result<(Flight, Frame)> {
         self.matcher.enter(Phase::Partition)?;
         let (card, ranks) = (self.matcher.card, self.links.comm.size());
-        let Split { words, values, ends } =
-            rows.lanes().split(card, None, rows.ordinary(card, hot)?.as_ref(), 0, ranks)?;
+        let flags = rows.ordinary(card, hot)?;
+        let Split { words, values, bins, .. } =
+            rows.lanes().split(card, Pass { flags: flags.as_ref(), fanout: ranks, ..Pass::default() })?;
+        let ends = bins.iter().map(|bin| bin.start).collect_vec();
         let sorted = rows.rows(card, &words, &values)?;
         drop((rows, words, values));
-        Ok((
-            self.send(&sorted.slice(0..ends[ranks]), Some(&ends[..=ranks]))?,
-            sorted.slice(ends[ranks]..sorted.len),
-        ))
+        Ok((self.send(&sorted.slice(0..ends[ranks]), Some(&ends))?, sorted.slice(ends[ranks]..sorted.len)))
     }
 
     /// A collective call. If the build rows go to all ranks, the probe rows stay.

@@ -97,6 +97,11 @@ impl<'a> Matcher<'a> {
             sides.iter().map(|side| side.rows.frame.bytes() / side.rows.frame.len.max(1)).sum();
         let most = (self.room / (3 * WORD + row_bytes)).clamp(1, MOST_PAIRS);
         let mut room = if self.how.has_pairs() { most.min(probe.rows.frame.len) } else { 0 };
+        let kernel = match layout.is_exact {
+            _ if !self.how.has_pairs() => Kernel::MarkRows,
+            true => Kernel::PairByWords,
+            false => Kernel::PairByKeys,
+        };
         loop {
             let lane = || card.alloc(room * WORD);
             let (lanes, counters) = ([lane()?, lane()?, lane()?], card.filled(2 * WORD, 0)?);
@@ -114,7 +119,7 @@ impl<'a> Matcher<'a> {
             let job =
                 [&[list.address()][..], &side(build, &lanes[1]), &side(probe, &lanes[2]), &rest].concat();
             // SAFETY: the items lie within the lanes, whose values are row numbers wherever keys or marks are used.
-            unsafe { card.run(Kernel::MatchRows, items.len() * TILE, &job) }?;
+            unsafe { card.run(kernel, items.len() * TILE, &job) }?;
             let mut counts = [0; 2];
             counters.download_into(&mut counts)?;
             let (is_done, len) = (counts[0] <= room, counts[usize::from(counts[0] > room)]);

@@ -29,8 +29,21 @@ pub(super) struct Lanes {
 pub(super) struct Split {
     pub words: Memory,
     pub values: Memory,
-    /// Of all bins, after a 0. A segment has one more than the fanout, for the rows whose flag is 0.
-    pub ends: Vec<usize>,
+    /// Where each bin is. A segment has one more than the fanout, for the rows whose flag is 0.
+    pub bins: Vec<Range<usize>>,
+    is_dense: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Pass<'a> {
+    /// Without them, all rows are one.
+    pub segments: Option<&'a [Range<usize>]>,
+    pub flags: Option<&'a Memory>,
+    /// Passes at different levels sort by unrelated hashes.
+    pub level: usize,
+    pub fanout: usize,
+    /// Whether to try bins of equal room first, which saves counting the rows but leaves gaps.
+    pub guesses: bool,
 }
 
 /// Those of the passes that make each part fit a tile.
@@ -46,8 +59,9 @@ pub(super) fn fanouts(rows: usize) -> Vec<usize> {
 /// The numbers of the rows whose flag is 0, and of the others.
 pub(super) fn select(card: &Card, flags: &Memory) -> Result<[Memory; 2]> {
     let lanes = Lanes { len: flags.bytes(), words: None, values: None };
-    let Split { values, ends, .. } = lanes.split(card, None, Some(flags), 0, 1)?;
-    Ok([values.slice(ends[1]..ends[2], WORD), values.slice(0..ends[1], WORD)])
+    let Split { values, bins, .. } =
+        lanes.split(card, Pass { flags: Some(flags), fanout: 1, ..Pass::default() })?;
+    Ok([1, 0].map(|bin| values.slice(bins[bin].clone(), WORD)))
 }
 
 impl Lanes {
@@ -57,14 +71,10 @@ impl Lanes {
         if self.len <= MOST_ROWS { Ok(()) } else { Err(Error::Invalid(excess())) }
     }
 
-    /// Without segments, all rows are one. Passes at different levels sort by unrelated hashes.
     pub fn split(
         &self,
         card: &Card,
-        segments: Option<&[Range<usize>]>,
-        flags: Option<&Memory>,
-        level: usize,
-        fanout: usize,
+        Pass { segments, flags, level, fanout, guesses }: Pass,
     ) -> Result<Split> {
         self.check()?;
         let mut tiles = Vec::with_capacity(segments.map_or(0, |segments| segments.len() + self.len / TILE));
@@ -74,26 +84,48 @@ impl Lanes {
         }
         let list = segments.map(|_| card.upload(&[&tiles])).transpose()?;
         let rows = if segments.is_some() { tiles.len() * TILE } else { self.len };
-        let (words, values) =
-            (card.alloc(self.words.as_ref().map_or(0, |_| self.len * WORD))?, card.alloc(self.len * WORD)?);
-        let seed = (level as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let run = |kernel, counters: &Memory| {
+        let (bins, seed) = (
+            segments.map_or(1, <[_]>::len) * (fanout + 1),
+            (level as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15),
+        );
+        let run = |kernel, counters: &Memory, room: usize, len: usize| -> Result<_> {
+            let lane = |is_used: bool| card.alloc(usize::from(is_used) * len * WORD);
+            let (words, values) = (lane(self.words.is_some())?, lane(true)?);
             let inputs = [
                 address(&list),
                 self.len as u64,
                 address(&self.words),
                 address(&self.values),
                 address(flags),
+                seed,
             ];
-            let outputs = [seed, fanout as u64, counters.address(), words.address(), values.address()];
-            // SAFETY: the tiles lie within the rows, and each bin gets the room that has been counted for it.
-            unsafe { card.run(kernel, rows, [inputs, outputs].as_flattened()) }
+            let outputs = [
+                fanout as u64,
+                counters.address(),
+                room as u64,
+                (bins * room) as u64,
+                words.address(),
+                values.address(),
+            ];
+            // SAFETY: the tiles lie within the rows. Each bin has the room that has been counted for it, or else there is a dump.
+            unsafe { card.run(kernel, rows, [inputs, outputs].as_flattened()) }.map(|()| (words, values))
         };
-        let counts = card.filled(segments.map_or(1, <[_]>::len) * (fanout + 1) * size_of::<u32>(), 0)?;
-        run(Kernel::CountBins, &counts)?;
-        let ends = ends_of(counts.download::<u32>()?.into_iter().map(|count| count as usize));
-        run(Kernel::ScatterBins, &card.upload(&[&ends.iter().map(|&end| end as u32).collect_vec()])?)?;
-        Ok(Split { words, values, ends })
+        let counters = card.filled(bins * size_of::<u32>(), 0)?;
+        let room = (self.len / (bins - bins / (fanout + 1)) * 5 / 4 + 1).next_multiple_of(16);
+        let guessed = if guesses && flags.is_none() && bins * room <= MOST_ROWS {
+            Some(run(Kernel::ScatterBins, &counters, room, bins * room + TILE)?)
+        } else {
+            run(Kernel::CountBins, &counters, 0, 0).map(|_| None)?
+        };
+        let counts = counters.download::<u32>()?.into_iter().map(|count| count as usize).collect_vec();
+        if let Some((words, values)) = guessed.filter(|_| counts.iter().all(|&count| count <= room)) {
+            let bins = (0..).step_by(room).zip(counts).map(|(start, count)| start..start + count).collect();
+            return Ok(Split { words, values, bins, is_dense: false });
+        }
+        let ends = ends_of(counts);
+        let starts = card.upload(&[&ends.iter().map(|&end| end as u32).collect_vec()])?;
+        let (words, values) = run(Kernel::ScatterBins, &starts, 0, self.len)?;
+        Ok(Split { words, values, bins: ends.windows(2).map(|bin| bin[0]..bin[1]).collect(), is_dense: true })
     }
 
     /// Returns the sorted rows, and where each part is. Those whose flag is 0 are in none.
@@ -105,11 +137,13 @@ impl Lanes {
     ) -> Result<(Self, Vec<Range<usize>>)> {
         self.check()?;
         let (mut parts, fanouts) = (None, if fanouts.is_empty() && flags.is_some() { &[1] } else { fanouts });
+        let mut guesses = true;
         for (level, &fanout) in (1..).zip(fanouts) {
-            let Split { words, values, ends } =
-                self.split(card, parts.as_deref(), flags.take(), level, fanout)?;
-            let segments = ends.windows(fanout + 1).step_by(fanout + 1);
-            parts = Some(segments.flat_map(|ends| ends.windows(2).map(|bin| bin[0]..bin[1])).collect_vec());
+            let pass = Pass { segments: parts.as_deref(), flags: flags.take(), level, fanout, guesses };
+            let Split { words, values, bins, is_dense } = self.split(card, pass)?;
+            // Keys that are too uneven for one guess are so for the next.
+            guesses = !is_dense || pass.flags.is_some();
+            parts = Some(bins.chunks(fanout + 1).flat_map(|bins| &bins[..fanout]).cloned().collect_vec());
             (self.words, self.values) = (Some(words), Some(values));
         }
         let parts = parts.unwrap_or_else(|| std::iter::once(0..self.len).collect());

@@ -28,7 +28,9 @@ pub(super) enum Kernel {
     FlagOrdinary,
     CountBins,
     ScatterBins,
-    MatchRows,
+    MarkRows,
+    PairByWords,
+    PairByKeys,
 }
 
 /// The source of the join's kernels.

@@ -12,8 +12,10 @@ struct Pass {
   const u64 *words, *values;
   const u8 *flags;
   u64 seed, fanout;
-  // By segment and bin: the counts, or for scattering where the next row goes.
+  // For each segment and bin, where its next row goes.
   u32 *counters;
+  // If it is not 0, each bin has this room and counts from its own start. What does not fit goes to `dump`.
+  u64 room, dump;
   u64 *words_out, *values_out;
 };
 
@@ -63,7 +65,10 @@ KERNEL scatter_bins(const __grid_constant__ Pass pass) {
   for (u32 bin = first; bin < end; bin++) own += starts[bin];
   for (u32 bin = first, start = sum_before(own); bin < end; bin++) {
     const u32 count = starts[bin];
-    if (count) shifts[bin] = atomicAdd(&pass.counters[tile.segment * bins + bin], count) - start;
+    if (const u32 index = tile.segment * bins + bin; count) {
+      const u32 claim = atomicAdd(&pass.counters[index], count);
+      shifts[bin] = pass.room && claim + count > pass.room ? u32(pass.dump) : index * u32(pass.room) + claim - start;
+    }
     starts[bin] = start, start += count;
   }
   __syncthreads();
