@@ -8,6 +8,8 @@ use std::path::Path;
 use tutti_bench::Algo;
 use tutti_schedule::{Collective, Schedule, Topology, Verified, limits};
 
+pub use tutti_join::files::has_ending;
+
 use crate::failure::{Failure, Result};
 
 pub fn about(path: &Path, problem: impl std::fmt::Display) -> Failure {
@@ -44,10 +46,6 @@ pub fn read_topology(path: &Path) -> Result<Topology> {
 /// Whether a word that is no known name is meant as a file.
 pub fn is_path(text: &str) -> bool {
     Path::new(text).exists() || text.contains(['.', '/'])
-}
-
-pub fn has_ending(path: &Path, ending: &str) -> bool {
-    path.to_string_lossy().to_ascii_lowercase().ends_with(ending)
 }
 
 /// What `--topology` names: a built-in one, or else a file.

@@ -9,10 +9,10 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use strum::VariantArray;
 use tutti_bench::Report;
 use tutti_ccl::{Communicator, Op};
-use tutti_join::files::{Input, Writer};
-use tutti_join::{Device, How, Join, Options, Phase, Summary, Tuning};
+use tutti_join::files::{Files, News};
+use tutti_join::{Device, How, Options, Phase, Summary, TextKeys, Tuning};
 
-use crate::failure::Result;
+use crate::failure::{Result, tell};
 use crate::job::{Job, Progress, Transport};
 use crate::{Format, named};
 
@@ -46,6 +46,9 @@ pub struct Arguments {
     /// The same for the right
     #[arg(long, value_delimiter = ',', value_name = "COLUMN")]
     right_columns: Option<Vec<String>>,
+    /// When text keys are equal: exact, trimmed, or numbers, under which 007 is 7 and 1.0 is 1. Those of CSV are always trimmed
+    #[arg(long, default_value = "exact", value_parser = named::<TextKeys>("comparison"))]
+    text_keys: TextKeys,
     /// Let null keys match each other
     #[arg(long)]
     nulls_equal: bool,
@@ -81,33 +84,29 @@ impl Arguments {
             on: self.on.iter().map(names).collect(),
             how: self.how,
             nulls_equal: self.nulls_equal,
+            text_keys: self.text_keys,
             device: self.device,
             memory_limit: self.memory_limit,
             spill_folder: self.spill_to.clone(),
             tuning: Tuning::default(),
         };
-        let keys = |side: usize| options.on.iter().map(|names| names[side].clone()).collect::<Vec<_>>();
-        let mut left = Input::open(comm, &self.left, &keys(0), self.left_columns.as_deref())?;
-        let mut right = Input::open(comm, &self.right, &keys(1), self.right_columns.as_deref())?;
-        for [on_left, on_right] in &options.on {
-            left.adopt_type(on_left, &right, on_right);
-            right.adopt_type(on_right, &left, on_left);
-        }
-        let inputs: Vec<_> = left.paths().chain(right.paths()).map(PathBuf::from).collect();
-        let (total, progress) =
-            ((left.rows() + right.rows()).max(1) as usize, RefCell::new((0, Progress::new())));
-        let count = |rows: usize| {
-            let (done, progress) = &mut *progress.borrow_mut();
-            let [before, after] = [*done, *done + rows].map(|done| (100 * done / total).min(99));
-            *done += rows;
-            (comm.rank() == 0 && before != after)
-                .then(|| progress.progress("percent of the rows read", after, 100));
+        let files = Files {
+            inputs: [self.left.clone(), self.right.clone()],
+            columns: [self.left_columns.clone(), self.right_columns.clone()],
+            output: self.output.clone(),
         };
-        let join = Join::new(comm, left.into_table(count), right.into_table(count), &options)?;
-        let mut writer =
-            Writer::create(comm, &self.output, join.schema(), inputs.iter().map(PathBuf::as_path))?;
-        let summary = join.run(|batch| writer.write(&batch))?;
-        writer.finish()?;
+        let progress = RefCell::new((0, Progress::new()));
+        let summary = files.join(comm, &options, |news| match news {
+            _ if comm.rank() != 0 => {}
+            News::Doubt(doubt) => tell(format_args!("{doubt}; --text-keys numbers compares their values")),
+            News::Read(rows, total) => {
+                let ((shown, progress), percent) =
+                    (&mut *progress.borrow_mut(), (100 * rows / total.max(1)).min(99));
+                if std::mem::replace(shown, percent) != percent {
+                    progress.progress("percent of the rows read", percent as usize, 100);
+                }
+            }
+        })?;
         progress.borrow_mut().1.finish(true)?;
         self.summarize(comm, &summary, began.elapsed().as_secs_f64())
     }

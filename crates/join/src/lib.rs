@@ -40,6 +40,7 @@ mod summary;
 mod table;
 mod team;
 mod terms;
+mod text_keys;
 mod waves;
 mod widen;
 
@@ -50,6 +51,7 @@ pub use summary::{Phase, Summary};
 pub use table::{Batches, Table};
 pub use team::share;
 pub use terms::installed_memory;
+pub use text_keys::TextKeys;
 pub use {arrow_array, arrow_schema};
 
 /// Why a join or a shuffle has failed. Unless all ranks get [`Error::Invalid`], the communicator has failed too.

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::TextKeys;
+
 /// Which rows come out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
@@ -55,6 +57,8 @@ pub struct Options {
     pub how: How,
     /// Whether null keys match each other. In SQL they do not.
     pub nulls_equal: bool,
+    /// When text keys are equal.
+    pub text_keys: TextKeys,
     /// Where it is done.
     pub device: Device,
     /// The bytes of rows that this rank may hold, on the host and on its GPU [default: its share of half of the host's memory, and of the GPU's].
@@ -88,6 +92,7 @@ impl Options {
             on,
             how,
             nulls_equal: false,
+            text_keys: TextKeys::Exact,
             device: Device::Cpu,
             memory_limit: None,
             spill_folder: None,

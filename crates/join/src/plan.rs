@@ -21,8 +21,8 @@ pub(crate) struct Plan {
 impl Plan {
     /// A collective call, with this rank's columns.
     pub fn agree(comm: &Communicator, own: [&Schema; 2], options: &Options) -> Result<Self> {
-        let Options { on, how, nulls_equal, device, tuning, .. } = options;
-        let request = format!("{:?}", (on, how, nulls_equal, device, tuning));
+        let Options { on, how, nulls_equal, text_keys, device, tuning, .. } = options;
+        let request = format!("{:?}", (on, how, nulls_equal, text_keys, device, tuning));
         let mut digests = vec![xxhash_rust::xxh3::xxh3_64(request.as_bytes()); comm.size()];
         comm.allgather(&mut digests)?;
         if let Some(rank) = digests.iter().position(|&digest| digest != digests[0]) {
@@ -37,7 +37,7 @@ impl Plan {
         if options.on.is_empty() {
             return Err(Error::Invalid("a join needs a key".into()));
         }
-        let (mut layouts, mut shared) = ([LayoutBuilder::default(), LayoutBuilder::default()], Vec::new());
+        let (mut layouts, mut shared) = ([(); 2].map(|()| LayoutBuilder::new(options.text_keys)), Vec::new());
         for names @ [left, right] in &options.on {
             let columns =
                 [schemas::find(inputs[0], left, SIDES[0])?, schemas::find(inputs[1], right, SIDES[1])?];

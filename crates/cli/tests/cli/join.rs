@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::{Outcome, TUTTI, peers, tutti};
+use crate::{Outcome, TUTTI, peers, skip, tutti, with_devices};
 
 fn join(folder: &Path, arguments: &str) -> Outcome {
     Outcome::of(Command::new(TUTTI).arg("join").args(arguments.split(' ')).current_dir(folder))
@@ -42,6 +42,43 @@ fn csv_as_people_save_it_gives_the_same_rows_with_their_values_untouched() {
             assert_eq!(lines(&folder.path().join("o.csv")), expected, "{left:?} at {ranks}");
         }
     }
+}
+
+#[test]
+fn keys_that_are_spelled_differently_match_or_are_pointed_out() {
+    let files: [(_, &[u8]); 4] = [
+        ("plain.csv", b"id,x\n1,a\n7,b\n"),
+        ("spaced.csv", b"y, id\nc, 1\nd, 7 \n"),
+        ("floats.csv", b"id,y\n1.0,c\n7.5,d\n"),
+        ("zeros.csv", b"id,y\n001,c\n007,d\n"),
+    ];
+    let folder = with_files(&files);
+    for (arguments, rows, doubt) in [
+        ("spaced.csv plain.csv", &["c, 1,a", "d, 7 ,b"][..], ""),
+        ("floats.csv plain.csv", &[], "as text 1.0 is not 1; --text-keys numbers"),
+        ("zeros.csv plain.csv", &[], "as text 007 is not 7; --text-keys numbers"),
+        ("floats.csv plain.csv --text-keys numbers", &["1.0,c,a"], ""),
+        ("zeros.csv floats.csv --text-keys numbers", &["001,c,c"], ""),
+    ] {
+        let said = join(folder.path(), &format!("{arguments} --on id -n 2 -o o.csv")).exits(0).stderr;
+        assert_eq!(lines(&folder.path().join("o.csv"))[1..], *rows, "{arguments}");
+        assert!(said.contains(doubt) && said.contains("differently") != doubt.is_empty(), "{said}");
+    }
+}
+
+#[test]
+fn a_csv_key_takes_its_partners_type_without_rounding() {
+    let Some(tools) = peers::installed("duckdb", "tools") else { return };
+    let folder = with_files(&[("t.csv", b"n,price,day,at,hour\n1.0, 1.5,2020-01-02,2020-01-02 03:04:05,2020-01-02 03:00\n1.4,1.501,2020-01-03,2020-01-02T03:04:05.1,\n")]);
+    let columns = "1 n, 1.50 price, date '2020-01-02' as day, timestamp '2020-01-02 03:04:05' as at, date '2020-01-02' as hour";
+    let make =
+        format!("import duckdb; duckdb.sql({:?}).write_parquet('t.parquet')", format!("select {columns}"));
+    Outcome::of(Command::new(tools.join("bin/python")).args(["-c", &make]).current_dir(&folder)).exits(0);
+    let on = |key| join(folder.path(), &format!("t.csv t.parquet --on {key} -n 2 -o o.csv --format json"));
+    for key in ["n", "price", "day", "at"] {
+        assert_eq!(on(key).exits(0).json()["output_rows"], 1, "{key}");
+    }
+    assert!(on("hour").exits(2).stderr.contains("without loss"));
 }
 
 #[test]
@@ -93,7 +130,7 @@ fn a_refusal_names_its_cause_once_and_leaves_no_file() {
 
 const TABLES: &str = r#"
 import duckdb, os, pyarrow.feather, pyarrow.ipc, pyarrow.parquet
-left = duckdb.sql("select (i * 7 % 5000)::int as k, i as a, [i, null] as list, 'x' || i as s from range(30000) t(i)").to_arrow_table()
+left = duckdb.sql("select (i * 7 % 5000)::int as k, i as a, [i, null] as list, 'x' || i as s, nullif('v' || i // 900, 'v3') as few from range(30000) t(i)").to_arrow_table()
 right = duckdb.sql("select nullif(i * 3, 9) as k, date '2020-01-01' + i::int as d from range(4000) t(i)").to_arrow_table()
 left = left.set_column(3, "s", left["s"].cast(pyarrow.string_view()))
 os.mkdir("l"), open("l/_SUCCESS", "w")
@@ -107,7 +144,7 @@ duckdb.from_arrow(right).write_csv("r.csv")
 
 const CHECK: &str = r#"
 import duckdb, sys
-ours, expected = f"select k, a, list, s, d::date from '{sys.argv[1]}'", "from 'l/*.parquet' full join 'r.csv' using (k)"
+ours, expected = f"select k, a, list, s, few, d::date from '{sys.argv[1]}'", "from 'l/*.parquet' full join 'r.csv' using (k)"
 for more, less in [(expected, ours), (ours, expected)]:
     assert not duckdb.sql(f"({more}) except all ({less})").fetchall()
 "#;
@@ -126,15 +163,30 @@ fn files_of_every_format_join_as_in_duckdb_over_every_transport() {
         ("l/*.parquet r.arrows -n 2 --threads -o 2/", "2/*.parquet"),
         ("l r.csv -n 3 --memory-limit 64K -o 3.parquet", "3.parquet"),
         ("l r.arrow -n 5 --transport tcp --memory-limit 64K -o 5/", "5/*.parquet"),
+        ("l r.arrow -n 3 --transport tcp -o t.parquet", "t.parquet"),
+        ("l r.csv -n 2 --device cuda -o g.parquet", "g.parquet"),
+        ("l r.arrow -n 2 --device cuda --transport nccl --memory-limit 256K -o n.parquet", "n.parquet"),
     ];
     let mpi = peers::installed("mpi", "openmpi");
+    match tutti_ccl::Survey::take(&Default::default()).unwrap().ucx {
+        found if found.starts_with("UCX") => {
+            runs.push(("l r.arrow -n 3 --transport ucx -o u.parquet", "u.parquet"))
+        }
+        why => skip::skip("ucx", why),
+    }
     runs.extend(
         mpi.iter().map(|_| ("l r.arrow -n 2 --transport mpi --memory-limit 64K -o m.parquet", "m.parquet")),
     );
     for (arguments, output) in runs {
-        let mut command = Command::new(TUTTI);
+        let mut command =
+            if arguments.contains("cuda") { with_devices(2, 0, "") } else { Command::new(TUTTI) };
         command.args(format!("join --on k --how full {arguments}").split(' ')).current_dir(&folder);
-        Outcome::of(command.envs(mpi.iter().flat_map(|prefix| peers::mpi_environment(prefix)))).exits(0);
+        command.envs(
+            mpi.iter()
+                .filter(|_| arguments.contains("mpi"))
+                .flat_map(|prefix| peers::mpi_environment(prefix)),
+        );
+        Outcome::of(command.envs([("UCX_TLS", "self,tcp"), ("UCX_NET_DEVICES", "lo")])).exits(0);
         python(&[CHECK, output]);
     }
     join(folder.path(), "l r.arrow --on k --how semi --left-columns s -n 2 -o s.csv").exits(0);

@@ -13,6 +13,7 @@ use csv::{ByteRecord, Reader, ReaderBuilder};
 use itertools::Itertools;
 use tutti_ccl::Communicator;
 
+use super::spelling::Spelling;
 use super::{about, in_file};
 use crate::Result;
 use crate::team::{share, together};
@@ -26,6 +27,10 @@ pub(super) struct Csv {
     path: PathBuf,
     separator: u8,
     pub schema: SchemaRef,
+    /// For each key, its column and how it is written in this rank's rows.
+    pub keys: Vec<(usize, Spelling)>,
+    /// The columns that lose the spaces around their values, to be read as another type.
+    pub trimmed: Vec<usize>,
     /// The bytes of the rows, or of those that this rank reads.
     body: Range<u64>,
 }
@@ -80,10 +85,21 @@ impl Csv {
         let found = (0..FIRST_ROWS).find_map(|row| widest(row, keys)).or_else(|| widest(0, &[]));
         let (separator, fields, body_start) =
             found.ok_or_else(|| about(path, "it is empty, without even a header"))?;
+        let keys = keys
+            .iter()
+            .filter_map(|key| Some((fields.iter().position(|field| field == key)?, Spelling::none())))
+            .collect();
         let schema = Schema::new(
             fields.into_iter().map(|name| Field::new(name, DataType::LargeUtf8, true)).collect_vec(),
         );
-        Ok(Self { path: path.into(), separator, schema: Arc::new(schema), body: body_start..len })
+        Ok(Self {
+            path: path.into(),
+            separator,
+            schema: Arc::new(schema),
+            keys,
+            trimmed: Vec::new(),
+            body: body_start..len,
+        })
     }
 
     fn rows_from(&self, start: u64) -> std::io::Result<Reader<File>> {
@@ -114,10 +130,11 @@ impl Csv {
     }
 
     /// Goes through the rows that begin in a range. Returns their number, where they end, and the first fault.
-    fn survey(&self, range: Range<u64>) -> std::io::Result<(u64, u64, Option<String>)> {
+    fn survey(&mut self, range: Range<u64>) -> std::io::Result<(u64, u64, Option<String>)> {
         let (mut reader, mut row, columns) =
             (self.rows_from(range.start)?, ByteRecord::new(), self.schema.fields().len());
         let (mut rows, mut end, mut fault) = (0, range.start, None);
+        self.keys.iter_mut().for_each(|(_, spelling)| *spelling = Spelling::none());
         while end < range.end && reader.read_byte_record(&mut row)? {
             end = range.start + reader.position().byte();
             let is_unclosed = || {
@@ -136,6 +153,10 @@ impl Csv {
             };
             fault = fault
                 .or_else(|| Some(problem?).map(|problem| format!("line {} {problem}", self.line_of(end))));
+            for (column, spelling) in &mut self.keys {
+                let key = row.get(*column).and_then(|key| str::from_utf8(key).ok());
+                key.into_iter().for_each(|key| spelling.merge(Spelling::of(key)));
+            }
             rows += 1;
         }
         Ok((rows, end.max(range.end), fault))
@@ -157,7 +178,8 @@ impl Csv {
                 self.line_end(self.body.start + own.start)?..self.line_end(self.body.start + own.end)?;
             Ok((range.clone(), self.survey(range)?))
         })();
-        let failed = |error: std::io::Error| about(&self.path, error);
+        let path = self.path.clone();
+        let failed = |error: std::io::Error| about(&path, error);
         let (mut range, (mut rows, end, mut fault)) = together(comm, surveyed.map_err(failed))?;
         let mut overruns = [u64::from(end != range.end)];
         comm.allreduce(&mut overruns, tutti_ccl::Op::Max)?;
@@ -189,7 +211,10 @@ impl Csv {
             {
                 if !is_blank(row.as_byte_record()) {
                     builders.iter_mut().zip(&columns).for_each(|(builder, &column)| {
-                        builder.append_option(row.get(column).filter(|value| !value.is_empty()))
+                        let value = row
+                            .get(column)
+                            .map(|value| if self.trimmed.contains(&column) { value.trim() } else { value });
+                        builder.append_option(value.filter(|value| !value.is_empty()))
                     });
                     rows += 1;
                 }

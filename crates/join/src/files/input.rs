@@ -17,6 +17,8 @@ use parquet::arrow::arrow_reader::{
 use tutti_ccl::Communicator;
 
 use super::csv::Csv;
+use super::dictionaries::{self, Coder, Dictionaries, Values};
+use super::spelling::Spelling;
 use super::{about, in_file};
 use crate::exchange::ends_of;
 use crate::team::{share, together};
@@ -45,10 +47,15 @@ struct Part {
 }
 
 /// An input whose columns are known, and whose rows are divided among the ranks.
-pub struct Input {
+pub(super) struct Input {
     parts: Vec<Part>,
     schema: Schema,
-    rows: u64,
+    /// About how many this rank reads.
+    pub rows: u64,
+    /// For each key, if all files are CSV.
+    spellings: Option<Vec<Spelling>>,
+    /// For the columns that are read as numbers.
+    coders: Vec<(usize, Coder)>,
 }
 
 /// Hidden files, and those such as Spark's `_SUCCESS`, are not part of a folder.
@@ -74,20 +81,31 @@ fn expand(path: &Path) -> Result<Vec<PathBuf>> {
     }
 }
 
-/// In Parquet they are plain strings anyway, and rows are made from those.
-fn without_views(metadata: ArrowReaderMetadata) -> parquet::errors::Result<ArrowReaderMetadata> {
-    let plain = |field: &Arc<Field>| match field.data_type() {
-        DataType::Utf8View => Arc::new(Field::clone(field).with_data_type(DataType::LargeUtf8)),
-        _ => field.clone(),
+/// Has some columns read as other types.
+fn retyped(
+    metadata: &ArrowReaderMetadata,
+    new: impl Fn(usize, &DataType) -> Option<DataType>,
+) -> parquet::errors::Result<ArrowReaderMetadata> {
+    let field = |(column, field): (usize, &Arc<Field>)| {
+        new(column, field.data_type())
+            .map_or(field.clone(), |new| Arc::new(Field::clone(field).with_data_type(new)))
     };
-    let schema = Schema::new(metadata.schema().fields().iter().map(plain).collect_vec());
+    let schema = Schema::new(metadata.schema().fields().iter().enumerate().map(field).collect_vec());
     if schema.fields() == metadata.schema().fields() {
-        return Ok(metadata);
+        return Ok(metadata.clone());
     }
     ArrowReaderMetadata::try_new(
         metadata.metadata().clone(),
         ArrowReaderOptions::new().with_schema(schema.into()),
     )
+}
+
+/// Those that have some rows, and how many of theirs come before these.
+fn row_groups(metadata: &ArrowReaderMetadata, rows: &Range<u64>) -> (Range<usize>, usize) {
+    let ends = ends_of(metadata.metadata().row_groups().iter().map(|group| group.num_rows() as usize));
+    let first = ends.partition_point(|&end| end as u64 <= rows.start) - 1;
+    let last = if rows.is_empty() { first } else { ends.partition_point(|&end| (end as u64) < rows.end) };
+    (first..last, rows.start as usize - ends[first])
 }
 
 impl Part {
@@ -98,7 +116,10 @@ impl Part {
         let binary = || -> std::result::Result<_, Box<dyn std::error::Error>> {
             Ok(Some(match &magic[..] {
                 [b'P', b'A', b'R', b'1', ..] => {
-                    let metadata = without_views(ArrowReaderMetadata::load(&open()?, Default::default())?)?;
+                    // In Parquet, views are plain strings anyway, and rows are made from those.
+                    let plain =
+                        |_, old: &DataType| (*old == DataType::Utf8View).then_some(DataType::LargeUtf8);
+                    let metadata = retyped(&ArrowReaderMetadata::load(&open()?, Default::default())?, plain)?;
                     let rows = metadata.metadata().file_metadata().num_rows() as u64;
                     (metadata.schema().clone(), Content::Parquet(metadata, 0..rows))
                 }
@@ -122,7 +143,24 @@ impl Part {
         Ok(Self { path, schema, content, columns })
     }
 
-    fn batches(self) -> std::result::Result<Stream, ArrowError> {
+    /// Adds the values that this rank's rows have in one of the columns that are read. Returns whether it is text in Parquet.
+    fn add_values(&self, index: usize, values: &mut Values) -> bool {
+        let (Content::Parquet(metadata, own), column) = (&self.content, self.columns[index]) else {
+            return false;
+        };
+        let leaves = metadata.parquet_schema();
+        let leaf = (0..leaves.num_columns()).find(|&leaf| leaves.get_column_root_idx(leaf) == column);
+        let Some(leaf) = leaf.filter(|_| self.schema.field(column).data_type().is_string()) else {
+            return false;
+        };
+        values.add(
+            &self.path,
+            row_groups(metadata, own).0.map(|group| metadata.metadata().row_group(group).column(leaf)),
+        );
+        true
+    }
+
+    fn batches(self, coded: &[usize]) -> std::result::Result<Stream, ArrowError> {
         let Self { path, content, columns, .. } = self;
         Ok(match content {
             Content::Parquet(_, own) | Content::ArrowFile(own) if own.is_empty() => {
@@ -130,23 +168,17 @@ impl Part {
             }
             Content::ArrowStream(false) => Box::new(std::iter::empty()),
             Content::Parquet(metadata, own) => {
-                let ends =
-                    ends_of(metadata.metadata().row_groups().iter().map(|group| group.num_rows() as usize));
-                let groups = ends.partition_point(|&end| end as u64 <= own.start) - 1
-                    ..ends.partition_point(|&end| (end as u64) < own.end);
-                let skipped = own.start - ends[groups.start] as u64;
+                let (groups, skipped) = row_groups(&metadata, &own);
+                let is_coded = |column| coded.iter().any(|&index| columns[index] == column);
+                let metadata =
+                    retyped(&metadata, |column, _| is_coded(column).then(dictionaries::read_type))?;
                 let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(File::open(path)?, metadata);
                 let projection = ProjectionMask::roots(reader.parquet_schema(), columns);
                 let reader = reader
                     .with_projection(projection)
                     .with_row_groups(groups.collect())
                     .with_batch_size(BATCH_ROWS);
-                Box::new(
-                    reader
-                        .with_offset(skipped as usize)
-                        .with_limit((own.end - own.start) as usize)
-                        .build()?,
-                )
+                Box::new(reader.with_offset(skipped).with_limit((own.end - own.start) as usize).build()?)
             }
             Content::ArrowFile(own) => {
                 let mut reader = FileReader::try_new_buffered(File::open(path)?, Some(columns))?;
@@ -162,12 +194,13 @@ impl Part {
 }
 
 impl Input {
-    /// A collective call. With `columns`, only those and the keys are read. A file's format follows from its content.
+    /// A collective call. With `columns`, only those and the keys are read.
     pub fn open(
         comm: &Communicator,
         path: &Path,
         keys: &[String],
         columns: Option<&[String]>,
+        dictionaries: &mut Dictionaries,
     ) -> Result<Self> {
         let opened = expand(path).and_then(|files| {
             let parts: Vec<_> =
@@ -215,30 +248,60 @@ impl Input {
                 Content::Csv(csv) => rows += csv.divide(comm, reader)?,
             }
         }
-        Ok(Self { parts, schema, rows })
+        let mut input = Self { parts, schema, rows, spellings: None, coders: Vec::new() };
+        input.survey_keys(comm, keys.len())?;
+        input.find_dictionaries(comm, keys, dictionaries)?;
+        Ok(input)
     }
 
-    /// Its files.
-    pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.parts.iter().map(|part| &*part.path)
+    fn survey_keys(&mut self, comm: &Communicator, keys: usize) -> Result<()> {
+        let mut spellings = vec![Spelling::none(); keys];
+        for part in &self.parts {
+            let Content::Csv(csv) = &part.content else { return Ok(()) };
+            spellings.iter_mut().zip(&csv.keys).for_each(|(all, &(_, own))| all.merge(own));
+        }
+        Spelling::agree(comm, self.spellings.insert(spellings))
     }
 
-    /// About how many rows this rank reads.
-    pub fn rows(&self) -> u64 {
-        self.rows
+    fn find_dictionaries(
+        &mut self,
+        comm: &Communicator,
+        keys: &[String],
+        dictionaries: &mut Dictionaries,
+    ) -> Result<()> {
+        let mut fields = self.schema.fields().iter().map(|field| Field::clone(field)).collect_vec();
+        for (index, field) in fields.iter_mut().enumerate().filter(|(_, field)| !keys.contains(field.name()))
+        {
+            let mut values = Values::new();
+            if self.parts.iter().all(|part| part.add_values(index, &mut values)) {
+                self.coders.extend(dictionaries.add(comm, field, values)?.map(|coder| (index, coder)));
+            }
+        }
+        self.schema.fields = fields.into();
+        Ok(())
     }
 
-    /// If this is CSV, and the other input has integers in its column, reads a column as integers too.
-    pub fn adopt_type(&mut self, column: &str, other: &Self, its_column: &str) {
-        let is_csv = self.parts.iter().all(|part| matches!(part.content, Content::Csv(_)));
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.parts.iter().map(|part| part.path.clone()).collect()
+    }
+
+    pub fn spelling(&self, key: usize) -> Option<Spelling> {
+        Some(self.spellings.as_ref()?[key])
+    }
+
+    /// If this is CSV, and the other input's key is no text, reads a key as the like.
+    pub fn adopt_type(&mut self, key: usize, column: &str, other: &Self, its_column: &str) {
         let theirs = other.schema.field_with_name(its_column).map(|field| widen::plain(field.data_type()));
-        let Some(theirs) = theirs.ok().filter(|_| is_csv) else { return };
-        // Reading text as a decimal, a date or a time may round it, which would match the wrong rows.
-        let wide = match theirs {
-            DataType::UInt64 => DataType::UInt64,
-            integer if integer.is_integer() => DataType::Int64,
-            _ => return,
+        let Some(wide) =
+            self.spelling(key).zip(theirs.ok()).and_then(|(own, theirs)| own.type_beside(theirs))
+        else {
+            return;
         };
+        for part in &mut self.parts {
+            if let Content::Csv(csv) = &mut part.content {
+                csv.trimmed.push(csv.keys[key].0);
+            }
+        }
         let adopt = |field: &Arc<Field>| {
             if field.name() == column {
                 Arc::new(Field::new(column, wide.clone(), true))
@@ -251,13 +314,17 @@ impl Input {
 
     /// This rank's share. `progress` is told the rows of each batch that is read.
     pub fn into_table<'a>(self, progress: impl Fn(usize) + 'a) -> Table<'a> {
-        let batches = self.parts.into_iter().flat_map(|part| {
+        let (coded, mut coders) = (self.coders.iter().map(|(index, _)| *index).collect_vec(), self.coders);
+        let batches = self.parts.into_iter().flat_map(move |part| {
             let path = part.path.clone();
-            let batches = part.batches().unwrap_or_else(|error| Box::new(std::iter::once(Err(error))));
+            let batches = part.batches(&coded).unwrap_or_else(|error| Box::new(std::iter::once(Err(error))));
             batches.map(move |batch| batch.map_err(|error| in_file(&path, error)))
         });
-        let batches =
-            Box::new(batches.inspect(move |batch| progress(batch.as_ref().map_or(0, RecordBatch::num_rows))));
+        let batches = Box::new(batches.map(move |batch| {
+            batch
+                .inspect(|batch| progress(batch.num_rows()))
+                .and_then(|batch| dictionaries::encode(&batch, &mut coders))
+        }));
         Table { schema: Arc::new(self.schema), batches, rows: Some(self.rows) }
     }
 }

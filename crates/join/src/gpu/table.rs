@@ -86,6 +86,9 @@ impl GpuTable {
             );
             match request.role {
                 Role::NullFlag => Ok(Column::fixed(column.validity(card, self.frame.len)?, 1)),
+                _ if let Some(rule) = request.respelled => Err(Error::Invalid(format!(
+                    "comparing text keys as {rule} is not supported for tables on the GPU"
+                ))),
                 _ if has == wanted || is_alike => Ok(column.clone()),
                 _ => Err(Error::Invalid(format!(
                     "widening {} from {has} to {wanted} is not supported on the GPU; cast it before the upload",

@@ -59,6 +59,7 @@ impl Encoded {
             }
             (Role::Key, to @ DataType::Float32) => canonical::<Float32Type>(&cast(array, to)?, f32::NAN),
             (Role::Key, to @ DataType::Float64) => canonical::<Float64Type>(&cast(array, to)?, f64::NAN),
+            _ if let Some(rule) = request.respelled => rule.respell(array)?,
             (_, to) => cast(array, to)?,
         };
         let nulls = array.logical_nulls().filter(|nulls| nulls.null_count() > 0);

@@ -7,7 +7,7 @@ use arrow_schema::{DataType, Field, Schema};
 
 use super::Row;
 use super::codec::Codec;
-use crate::{Error, Result, widen};
+use crate::{Error, Result, TextKeys, widen};
 
 const WORD: usize = 8;
 const END: usize = 4;
@@ -25,6 +25,8 @@ pub(crate) struct Request {
     pub column: usize,
     pub data_type: DataType,
     pub role: Role,
+    /// For a text key whose spelling is changed.
+    pub respelled: Option<TextKeys>,
     is_nullable: bool,
 }
 
@@ -51,9 +53,16 @@ pub(crate) struct Layout {
 }
 
 #[derive(Default)]
-pub(crate) struct LayoutBuilder(Vec<Request>);
+pub(crate) struct LayoutBuilder {
+    requests: Vec<Request>,
+    text_keys: TextKeys,
+}
 
 impl LayoutBuilder {
+    pub fn new(text_keys: TextKeys) -> Self {
+        Self { requests: Vec::new(), text_keys }
+    }
+
     /// Keys must come before all else.
     pub fn add_key(
         &mut self,
@@ -69,36 +78,42 @@ impl LayoutBuilder {
                 field.name()
             )));
         }
-        self.0.push(Request { column, data_type, role: Role::Key, is_nullable });
-        self.0.extend(flags_nulls.then_some(Request {
+        let respelled = Some(self.text_keys).filter(|&rule| rule != TextKeys::Exact && data_type.is_string());
+        self.requests.push(Request { column, data_type, role: Role::Key, respelled, is_nullable });
+        self.requests.extend(flags_nulls.then_some(Request {
             column,
             data_type: DataType::Boolean,
             role: Role::NullFlag,
+            respelled: None,
             is_nullable: false,
         }));
         Ok(())
     }
 
-    /// Returns the field that has the column's values. That is a key if it can be, which a float cannot, as -0 is stored as 0.
+    /// Returns the field that has the column's values. That is a key if it can be, which it cannot if equal keys are made alike, as -0 and 0 are.
     pub fn add_payload(&mut self, column: usize, field: &Field, data_type: &DataType) -> usize {
         let is_dictionary = matches!(field.data_type(), DataType::Dictionary(..));
         let data_type = widen::plain(data_type).clone();
         let is_same = |key: &Request| {
             (key.role, key.column, &key.data_type) == (Role::Key, column, &data_type)
                 && !data_type.is_floating()
+                && key.respelled.is_none()
         };
-        self.0.iter().position(is_same).filter(|_| !is_dictionary || field.is_nullable()).unwrap_or_else(
-            || {
+        self.requests
+            .iter()
+            .position(is_same)
+            .filter(|_| !is_dictionary || field.is_nullable())
+            .unwrap_or_else(|| {
                 // The values of a dictionary may be null even where its field is not.
-                self.0.push(Request {
+                self.requests.push(Request {
                     column,
                     data_type,
                     role: Role::Payload,
+                    respelled: None,
                     is_nullable: field.is_nullable() || is_dictionary,
                 });
-                self.0.len() - 1
-            },
-        )
+                self.requests.len() - 1
+            })
     }
 
     /// Adds all columns as payloads, and returns their fields as those of a left side.
@@ -111,7 +126,7 @@ impl LayoutBuilder {
 
     pub fn finish(self) -> Result<Layout> {
         let mut slots = Vec::new();
-        for request in self.0 {
+        for request in self.requests {
             let codec = Codec::new(&request.data_type).map_err(|_| {
                 Error::Invalid(format!("columns of type {} are not supported", request.data_type))
             })?;
