@@ -95,8 +95,10 @@ impl Run<'_> {
                     chunk.can_match.as_ref().is_none_or(|valid| valid.is_valid(usize::from(*row)))
                 };
                 let all = 0..chunk.words.len() as u16;
-                rows.splice(.., all.clone());
-                if !self.matcher.keeps_unmatched(probe.side) {
+                if self.matcher.keeps_unmatched(probe.side) {
+                    rows.splice(.., all.clone());
+                } else {
+                    rows.resize(all.len(), 0);
                     let count = replica.table.bucket(0).0.sieve(chunk.words.iter().copied(), &mut rows).len();
                     rows.truncate(count);
                 }

@@ -8,11 +8,13 @@ use itertools::Itertools;
 use tutti_ccl::Communicator;
 
 use crate::buffer::Buffer;
-use crate::rows::{Chunk, Layout, MORSEL};
+use crate::rows::{Chunk, Layout};
 use crate::{Error, Result};
 
 /// Below this many bytes a second, LZ4 is faster than the link.
 const COMPRESS_BELOW: f64 = 300e6;
+/// Rows are written a field at a time, so their lines must stay in the nearest cache.
+const PACKED_TOGETHER: usize = 128;
 /// So much must have been sent before a link's rate is believed.
 const RATE_SAMPLE: usize = 256 << 10;
 
@@ -158,12 +160,14 @@ impl Parts {
         let mut cursors = [starts(&mut segment), starts(&mut staying)].concat();
         cursors[own_parts].copy_from_slice(&starts(&mut own));
 
-        let (mut targets, mut unpacked) = (Vec::with_capacity(MORSEL), &all_parts[..]);
+        let (mut targets, mut unpacked) = (Vec::with_capacity(PACKED_TOGETHER), &all_parts[..]);
         for chunk in chunks {
             let parts = unpacked.split_off(..chunk.words.len()).unwrap_or_default();
-            for (first, parts) in (0..).step_by(MORSEL).zip(parts.chunks(MORSEL)) {
+            for (first, parts) in (0..).step_by(PACKED_TOGETHER).zip(parts.chunks(PACKED_TOGETHER)) {
                 let mut claim = |part: u32, len: usize| {
                     let cursor = &mut cursors[part as usize];
+                    // There are too many parts for the processor to follow.
+                    tutti_kernels::prefetch(cursor.wrapping_add(len + 63));
                     std::mem::replace(cursor, cursor.wrapping_add(len))
                 };
                 targets.clear();

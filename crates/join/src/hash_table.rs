@@ -36,9 +36,19 @@ pub(crate) struct Bucket<'a> {
     rows: PhantomData<Row<'a>>,
 }
 
+/// Looking two bits up takes fewer instructions than shifting them into place.
+static BLOOMS: [u32; 1024] = {
+    let (mut blooms, mut index) = ([0; 1024], 0);
+    while index < blooms.len() {
+        blooms[index] = 1 << (index % 32) | 1 << (index / 32);
+        index += 1;
+    }
+    blooms
+};
+
 #[inline(always)]
 fn bloom(hash: u64) -> u64 {
-    1 << (hash >> 32 & 31) | 1 << (hash >> 37 & 31)
+    BLOOMS[(hash >> 32) as usize % BLOOMS.len()].into()
 }
 
 impl HashTable {
@@ -124,9 +134,15 @@ impl<'a> Bucket<'a> {
     #[inline(always)]
     pub fn sieve(self, words: impl Iterator<Item = u64>, places: &mut [u16]) -> &[u16] {
         let mut count = 0;
-        for (place, hash) in words.map(hash).enumerate() {
-            places[count] = place as u16;
-            count += usize::from(!self.directory[self.slot(hash) + 1] & bloom(hash) == 0);
+        let slots = &self.directory[1..];
+        assert!(!slots.is_empty());
+        for (place, hash) in words.take(places.len()).map(hash).enumerate() {
+            // SAFETY: the count is at most the place, and `scale` stays below the length.
+            unsafe {
+                *places.get_unchecked_mut(count) = place as u16;
+                count +=
+                    usize::from(!slots.get_unchecked(scale(hash as u32, slots.len())) & bloom(hash) == 0);
+            }
         }
         &places[..count]
     }

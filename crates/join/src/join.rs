@@ -33,7 +33,11 @@ impl<'a> Join<'a> {
         right: Table<'a>,
         options: &'a Options,
     ) -> Result<Self> {
-        let plan = Plan::agree(comm, [&left.schema, &right.schema], options)?;
+        let plan = Plan::agree(
+            comm,
+            [&left, &right].map(|table| (&*table.schema, &table.may_have_nulls[..])),
+            options,
+        )?;
         let gpu = (options.device == Device::Cuda).then(|| Gpu::open(comm)).transpose()?;
         Ok(Self { comm, tables: [left, right], options, plan, gpu })
     }

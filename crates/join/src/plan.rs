@@ -19,8 +19,8 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// A collective call, with this rank's columns.
-    pub fn agree(comm: &Communicator, own: [&Schema; 2], options: &Options) -> Result<Self> {
+    /// A collective call, with this rank's columns and which of them may have nulls.
+    pub fn agree(comm: &Communicator, own: [(&Schema, &[bool]); 2], options: &Options) -> Result<Self> {
         let Options { on, how, nulls_equal, text_keys, device, tuning, .. } = options;
         let request = format!("{:?}", (on, how, nulls_equal, text_keys, device, tuning));
         let mut digests = vec![xxhash_rust::xxh3::xxh3_64(request.as_bytes()); comm.size()];
@@ -28,21 +28,29 @@ impl Plan {
         if let Some(rank) = digests.iter().position(|&digest| digest != digests[0]) {
             return Err(Error::Invalid(format!("ranks 0 and {rank} have been asked for different joins")));
         }
-        let input = |side: usize| schemas::agree(comm, Some(own[side]), SIDES[side]);
-        Self::new([&*input(0)?, &*input(1)?], options)
+        let input = |side: usize| schemas::agree(comm, Some(own[side].0), SIDES[side]);
+        let inputs = [input(0)?, input(1)?];
+        let mut has_nulls: Vec<_> =
+            own.iter().flat_map(|(_, flags)| flags.iter().copied().map(u8::from)).collect();
+        comm.allreduce(&mut has_nulls, tutti_ccl::Op::Max)?;
+        Self::new([&inputs[0], &inputs[1]], has_nulls.split_at(own[0].1.len()).into(), options)
     }
 
     /// The output has the left columns and then the right ones. A key with one name on both sides comes once, in their common type.
-    fn new(inputs: [&Schema; 2], options: &Options) -> Result<Self> {
+    fn new(inputs: [&Schema; 2], has_nulls: [&[u8]; 2], options: &Options) -> Result<Self> {
         if options.on.is_empty() {
             return Err(Error::Invalid("a join needs a key".into()));
         }
+        let stored = |side: usize, column: usize| {
+            let field = inputs[side].field(column);
+            field.clone().with_nullable(field.is_nullable() && has_nulls[side][column] == 1)
+        };
         let (mut layouts, mut shared) = ([(); 2].map(|()| LayoutBuilder::new(options.text_keys)), Vec::new());
         for names @ [left, right] in &options.on {
             let columns =
                 [schemas::find(inputs[0], left, SIDES[0])?, schemas::find(inputs[1], right, SIDES[1])?];
-            let fields = [0, 1].map(|side| inputs[side].field(columns[side]));
-            let [left_type, right_type] = fields.map(Field::data_type);
+            let fields = [0, 1].map(|side| stored(side, columns[side]));
+            let [left_type, right_type] = fields.each_ref().map(Field::data_type);
             let common = widen::common(left_type, right_type).ok_or_else(|| {
                 let [lefts, rights] = inputs.map(schemas::list);
                 let problem = format!(
@@ -52,7 +60,7 @@ impl Plan {
             })?;
             let flags_nulls = options.nulls_equal && fields.iter().any(|field| field.is_nullable());
             (0..2).try_for_each(|side| {
-                layouts[side].add_key(columns[side], fields[side], &common, flags_nulls)
+                layouts[side].add_key(columns[side], &fields[side], &common, flags_nulls)
             })?;
             shared.extend((names[0] == names[1] && options.how.has_pairs()).then_some((columns, common)));
         }
@@ -67,8 +75,10 @@ impl Plan {
                     Some(_) if side == 1 => continue,
                     Some(([_, other], common)) => {
                         let twin = inputs[1].field(*other);
-                        source[1] =
-                            options.how.keeps(1).map(|_| layouts[1].add_payload(*other, twin, common));
+                        source[1] = options
+                            .how
+                            .keeps(1)
+                            .map(|_| layouts[1].add_payload(*other, &stored(1, *other), common));
                         out = out
                             .with_data_type(common.clone())
                             .with_nullable(field.is_nullable() || twin.is_nullable());
@@ -82,7 +92,8 @@ impl Plan {
                     }
                     out.set_name(name);
                 }
-                source[side] = Some(layouts[side].add_payload(column, field, out.data_type()));
+                source[side] =
+                    Some(layouts[side].add_payload(column, &stored(side, column), out.data_type()));
                 fields.push(out);
                 sources.push(source);
             }

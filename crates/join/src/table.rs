@@ -1,6 +1,6 @@
 //! A rank's share of a table.
 
-use arrow_array::{RecordBatch, RecordBatchReader};
+use arrow_array::{ArrayRef, RecordBatch, RecordBatchReader};
 use arrow_schema::{ArrowError, SchemaRef};
 
 /// A share that is read once, as it is needed. A rank with no rows needs only the columns' names.
@@ -8,12 +8,22 @@ pub struct Table<'a> {
     pub(crate) schema: SchemaRef,
     pub(crate) batches: Box<dyn Iterator<Item = Result<RecordBatch, ArrowError>> + 'a>,
     pub(crate) rows: Option<u64>,
+    /// For each column, false if it is known to have no nulls. Rows are shorter then.
+    pub(crate) may_have_nulls: Vec<bool>,
 }
 
 impl<'a> Table<'a> {
     /// `rows` may be a guess. It helps to choose the side that is held in memory.
     pub fn new(reader: impl RecordBatchReader + 'a, rows: Option<u64>) -> Self {
-        Self { schema: reader.schema(), batches: Box::new(reader), rows }
+        Self::from_parts(reader.schema(), reader, rows)
+    }
+
+    pub(crate) fn from_parts(
+        schema: SchemaRef,
+        batches: impl Iterator<Item = Result<RecordBatch, ArrowError>> + 'a,
+        rows: Option<u64>,
+    ) -> Self {
+        Self { may_have_nulls: vec![true; schema.fields().len()], schema, batches: Box::new(batches), rows }
     }
 }
 
@@ -45,10 +55,18 @@ impl Batches {
 
 impl From<Batches> for Table<'_> {
     fn from(share: Batches) -> Self {
+        let has_nulls = |column| {
+            share
+                .batches
+                .iter()
+                .filter_map(|batch| batch.columns().get(column))
+                .any(|array: &ArrayRef| array.is_nullable())
+        };
+        let (may_have_nulls, rows) =
+            ((0..share.schema.fields().len()).map(has_nulls).collect(), share.rows() as u64);
         Self {
-            rows: Some(share.rows() as u64),
-            schema: share.schema,
-            batches: Box::new(share.batches.into_iter().map(Ok)),
+            may_have_nulls,
+            ..Self::from_parts(share.schema, share.batches.into_iter().map(Ok), Some(rows))
         }
     }
 }

@@ -320,11 +320,11 @@ impl Input {
             let batches = part.batches(&coded).unwrap_or_else(|error| Box::new(std::iter::once(Err(error))));
             batches.map(move |batch| batch.map_err(|error| in_file(&path, error)))
         });
-        let batches = Box::new(batches.map(move |batch| {
+        let batches = batches.map(move |batch| {
             batch
                 .inspect(|batch| progress(batch.num_rows()))
                 .and_then(|batch| dictionaries::encode(&batch, &mut coders))
-        }));
-        Table { schema: Arc::new(self.schema), batches, rows: Some(self.rows) }
+        });
+        Table::from_parts(Arc::new(self.schema), batches, Some(self.rows))
     }
 }

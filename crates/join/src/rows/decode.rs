@@ -40,20 +40,27 @@ impl<'a> ColumnBuilder<'a> {
         self.nulls.append_n_nulls(len);
     }
 
+    fn append_fixed<const N: usize>(&mut self, rows: &[Row], at: usize)
+    where
+        [u8; N]: bytemuck::Pod,
+    {
+        self.bytes.reserve(rows.len() * N);
+        // SAFETY: the room has been reserved, and is filled before it counts.
+        unsafe {
+            let values = self.bytes.as_mut_ptr().add(self.bytes.len()).cast::<[u8; N]>();
+            rows.iter().enumerate().for_each(|(index, row)| values.add(index).write(row.read(at)));
+            self.bytes.set_len(self.bytes.len() + rows.len() * N);
+        }
+    }
+
     /// Appends a field of rows that have this layout.
     pub fn append(&mut self, layout: &Layout, field: usize, rows: &[Row]) {
         let &Slot { at, after, null, ref codec, .. } = &layout.slots[field];
         self.bytes.reserve(std::mem::take(&mut self.last_bytes) * 9 / 8);
         match codec.width() {
-            Some(width) => {
-                let (start, len) = (self.bytes.len(), rows.len() * width);
-
-                self.bytes.extend_zeros(len);
-                let values = &mut self.bytes[start..];
-                with_width!(width,
-                    N => values.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(value, row)| *value = row.read::<[u8; N]>(at)),
-                    _ => values.chunks_mut(width.max(1)).zip(rows).for_each(|(value, row)| value.copy_from_slice(row.bytes(at..at + width))));
-            }
+            Some(width) => with_width!(width,
+                N => self.append_fixed::<N>(rows, at),
+                _ => rows.iter().for_each(|row| self.bytes.extend_from_slice(row.bytes(at..at + width)))),
             None => self.ends.extend(rows.iter().map(|&row| {
                 self.bytes.extend_from_slice(row.bytes(layout.end(row, after)..layout.end(row, Some(at))));
                 self.bytes.len() as i64
