@@ -181,7 +181,13 @@ impl<'a> Matcher<'a> {
             pairs.iter().map(|&(_, entry)| bucket.row(entry as usize)).collect::<Vec<_>>(),
             pairs.iter().map(|&(index, _)| rows[index as usize]).collect(),
         ];
-        sides[0].iter().for_each(|row| tutti_kernels::prefetch(row.address() as *const u8));
+        // The bytes of variable fields follow the fixed ones.
+        let reach = if build.has_variable_fields() { build.fixed_len + 64 } else { build.fixed_len };
+        for line in (0..=reach.min(256)).step_by(64) {
+            sides[0]
+                .iter()
+                .for_each(|row| tutti_kernels::prefetch((row.address() as usize + line) as *const u8));
+        }
         let (mut equal, [built, probing]) = (0, &mut sides);
         for (at, &(index, entry)) in pairs.iter().enumerate() {
             if probe.has_keys_of(probing[at], build, built[at]) {

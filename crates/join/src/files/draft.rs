@@ -6,6 +6,7 @@ use std::io::{Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::mpsc::{SyncSender, sync_channel};
 
 use rustix::fs::{Advice, fadvise};
 use tempfile::TempPath;
@@ -21,12 +22,21 @@ pub(super) struct Draft {
     file: File,
     /// For the rank that publishes it. Until then, dropping it removes the file.
     name: Option<TempPath>,
-    /// Whether the file is only this rank's stand-in for one that is out of its reach.
-    is_remote: bool,
+    /// `None` if the file is only this rank's stand-in for one that is out of its reach.
+    flusher: Option<SyncSender<()>>,
 }
 
 fn failure(cause: std::io::Error) -> Error {
     Error::System { action: "write the output".into(), cause }
+}
+
+/// Starts a thread that, when it is told to, hands a file's new pages to the disk and drops the old ones. The disk then
+/// works while the join does, and the page cache does not grow with the output.
+fn flusher(file: &File) -> std::io::Result<Option<SyncSender<()>>> {
+    let (file, (sender, receiver)) = (file.try_clone()?, sync_channel(1));
+    std::thread::Builder::new()
+        .spawn(move || receiver.iter().for_each(|()| _ = fadvise(&file, 0, None, Advice::DontNeed)))?;
+    Ok(Some(sender))
 }
 
 impl Draft {
@@ -38,7 +48,7 @@ impl Draft {
             let mut builder = tempfile::Builder::new();
             builder.prefix(".tutti").permissions(permissions).append(true);
             let (file, name) = builder.tempfile_in(path.parent().unwrap_or(path))?.into_parts();
-            Ok(Self { file, name: Some(name), is_remote: false })
+            Ok(Self { flusher: flusher(&file)?, file, name: Some(name) })
         };
         let refusal = |error| about(path, format_args!("cannot write it: {error}"));
         let own = together(comm, (!is_shared || comm.rank() == 0).then(own).transpose().map_err(refusal))?;
@@ -48,8 +58,8 @@ impl Draft {
         let is_near = comm.hosts().host_of(comm.rank()) == comm.hosts().host_of(0);
         let other = || match is_near.then(|| File::options().append(true).open(OsStr::from_bytes(&names[0])))
         {
-            Some(Ok(file)) => Ok(Self { file, name: None, is_remote: false }),
-            _ => tempfile::tempfile().map(|file| Self { file, name: None, is_remote: true }),
+            Some(Ok(file)) => Ok(Self { flusher: flusher(&file)?, file, name: None }),
+            _ => tempfile::tempfile().map(|file| Self { file, name: None, flusher: None }),
         };
         together(comm, own.map_or_else(other, Ok).map_err(refusal))
     }
@@ -59,19 +69,16 @@ impl Draft {
         if self.file.write(bytes)? < bytes.len() {
             return Err(std::io::Error::other("the disk has taken only a part of a write; it may be full"));
         }
-        if !self.is_remote {
-            // The disk then works while the join does, and the page cache does not grow with the output.
-            _ = fadvise(&self.file, 0, None, Advice::DontNeed);
-        }
+        _ = self.flusher.as_ref().map(|flusher| flusher.try_send(()));
         Ok(self.file.stream_position()? - bytes.len() as u64)
     }
 
     /// A collective call for a shared draft, after the ranks' last appends. Returns by how much this rank's bytes have moved.
     pub fn gather(&mut self, comm: &Communicator) -> Result<u64> {
-        let mut is_remote = vec![u8::from(self.is_remote); comm.size()];
+        let mut is_remote = vec![u8::from(self.flusher.is_none()); comm.size()];
         comm.allgather(&mut is_remote)?;
         let (mut message, mut starts) = (vec![0; MESSAGE_BYTES], vec![0; comm.size()]);
-        if self.is_remote {
+        if self.flusher.is_none() {
             self.file.rewind().map_err(failure)?;
             while let len @ 1.. = self.file.read(&mut message).map_err(failure)? {
                 comm.send(&message[..len], 0, 0)?;

@@ -186,8 +186,12 @@ impl Layout {
         Rows { bytes, fixed_len: self.fixed_len, last_end: self.last_ends[1] }
     }
 
+    pub fn has_variable_fields(&self) -> bool {
+        self.last_ends[1].is_some()
+    }
+
     pub fn count(&self, bytes: &[u8]) -> usize {
-        if self.last_ends[1].is_none() { bytes.len() / self.fixed_len } else { self.rows(bytes).count() }
+        if self.has_variable_fields() { self.rows(bytes).count() } else { bytes.len() / self.fixed_len }
     }
 
     /// Whether a row has the keys of one in another layout, with the same types of keys.
