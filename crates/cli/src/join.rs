@@ -5,7 +5,7 @@ use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use strum::VariantArray;
 use tutti_bench::Report;
 use tutti_ccl::{Communicator, Op};
@@ -46,9 +46,9 @@ pub struct Arguments {
     /// The same for the right
     #[arg(long, value_delimiter = ',', value_name = "COLUMN")]
     right_columns: Option<Vec<String>>,
-    /// When text keys are equal: exact, trimmed, or numbers, under which 007 is 7 and 1.0 is 1. Those of CSV are always trimmed
-    #[arg(long, default_value = "exact", value_parser = named::<TextKeys>("comparison"))]
-    text_keys: TextKeys,
+    /// When text keys are equal: exact, trimmed, or numbers, under which 007 is 7 and 1.0 is 1 [default: exact, but trimmed with CSV]
+    #[arg(long, value_parser = named::<TextKeys>("comparison"))]
+    text_keys: Option<TextKeys>,
     /// Let null keys match each other
     #[arg(long)]
     nulls_equal: bool,
@@ -74,8 +74,11 @@ impl Arguments {
 
     fn be_rank(&self, comm: &Communicator) -> Result {
         // A failed join removes its drafts.
-        let (mut signals, abort, began) =
-            (signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?, comm.abort_handle(), Instant::now());
+        let (mut signals, abort, began) = (
+            signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?,
+            comm.abort_handle(),
+            Instant::now(),
+        );
         std::thread::spawn(move || signals.forever().for_each(|_| abort.abort("it was interrupted")));
         let names = |key: &String| {
             <[_; 2]>::from(key.split_once('=').unwrap_or((key, key))).map(|name| name.trim().to_owned())

@@ -11,7 +11,7 @@ use crate::output::Output;
 use crate::partitioned::{Building, Probing, route};
 use crate::plan::Plan;
 use crate::rows::{Chunk, Source};
-use crate::store::Store;
+use crate::store::{LEAST_PIECE, Store};
 use crate::terms::Terms;
 use crate::waves::Waves;
 use crate::{Options, Phase, Result, Summary, Table};
@@ -129,7 +129,8 @@ impl Run<'_> {
         let room = memory.saturating_sub(self.wave(MOST_PROBE_WAVE) * (ranks + 4));
         let wanted =
             build_rows.map_or(usize::MAX, |rows| (rows / ranks as u64).div_ceil(ROWS_PER_BUCKET) as usize);
-        let mut waves = Waves::new(comm, wanted.min(MOST_PARTS / ranks).max(16));
+        let mut waves =
+            Waves::new(comm, wanted.min(MOST_PARTS.min(self.wave(KEPT_WAVE) / LEAST_PIECE) / ranks).max(16));
         (waves.compress, waves.overlaps) =
             (tuning.compress, tuning.over_decomposition.map_or(waves.overlaps, |factor| factor > 1));
 

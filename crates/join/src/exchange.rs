@@ -46,7 +46,7 @@ impl Segment {
         self.ranges(bucket).map(|range| &self.bytes[range])
     }
 
-    fn with_room(
+    pub fn with_room(
         old: Option<Buffer>,
         lengths: impl IntoIterator<Item = usize>,
         buckets: usize,

@@ -71,8 +71,9 @@ impl HotKeys {
         let rows = chunks.iter().map(|chunk| chunk.words.len()).sum();
         let mut rng = fastrand::Rng::with_seed(rows as u64);
         let mut pick = || {
-            let chunk = &chunks[rng.usize(..chunks.len())];
-            Some(rng.usize(..chunk.words.len()))
+            let row = chunks[0].first_row + rng.usize(..rows) as u64;
+            let chunk = &chunks[chunks.partition_point(|chunk| chunk.first_row <= row) - 1];
+            Some((row - chunk.first_row) as usize)
                 .filter(|&row| chunk.can_match.as_ref().is_none_or(|valid| valid.is_valid(row)))
                 .map(|row| chunk.words[row])
         };

@@ -8,7 +8,7 @@ use crate::gpu::Gpu;
 use crate::output::Output;
 use crate::plan::Plan;
 use crate::team::or_abort;
-use crate::{Batches, Device, Options, Result, Summary, Table, engine};
+use crate::{Batches, Device, Error, Options, Result, Summary, Table, engine};
 
 /// A join whose ranks have agreed on its columns.
 pub struct Join<'a> {
@@ -33,11 +33,7 @@ impl<'a> Join<'a> {
         right: Table<'a>,
         options: &'a Options,
     ) -> Result<Self> {
-        let plan = Plan::agree(
-            comm,
-            [&left, &right].map(|table| (&*table.schema, &table.may_have_nulls[..])),
-            options,
-        )?;
+        let plan = Plan::agree(comm, [&left, &right].map(|table| (&*table.schema, &table.hints)), options)?;
         let gpu = (options.device == Device::Cuda).then(|| Gpu::open(comm)).transpose()?;
         Ok(Self { comm, tables: [left, right], options, plan, gpu })
     }
@@ -53,11 +49,15 @@ impl<'a> Join<'a> {
         mut take: impl FnMut(RecordBatch) -> std::result::Result<(), ArrowError>,
     ) -> Result<Summary> {
         let Self { comm, tables, options, plan, gpu } = self;
+        // A join whose rows multiply may go long without a collective call.
+        let mut take = |batch| {
+            comm.check().map_err(|error| ArrowError::ExternalError(error.into())).and_then(|()| take(batch))
+        };
         let output = Output::new(plan.layouts.each_ref(), plan.schema.clone(), &plan.sources, &mut take);
         let outcome = match gpu {
             Some(mut gpu) => gpu.join_streams(tables, &plan, options, output),
             None => engine::join(comm, tables, &plan, options, output),
         };
-        or_abort(comm, outcome)
+        or_abort(comm, outcome.map_err(|error| comm.check().err().map_or(error, Error::from)))
     }
 }

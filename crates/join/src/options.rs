@@ -57,8 +57,8 @@ pub struct Options {
     pub how: How,
     /// Whether null keys match each other. In SQL they do not.
     pub nulls_equal: bool,
-    /// When text keys are equal.
-    pub text_keys: TextKeys,
+    /// When text keys are equal [default: exact, but trimmed if an input is a CSV file].
+    pub text_keys: Option<TextKeys>,
     /// Where it is done.
     pub device: Device,
     /// The bytes of rows that this rank may hold, on the host and on its GPU [default: its share of half of the host's memory, and of the GPU's].
@@ -92,7 +92,7 @@ impl Options {
             on,
             how,
             nulls_equal: false,
-            text_keys: TextKeys::Exact,
+            text_keys: None,
             device: Device::Cpu,
             memory_limit: None,
             spill_folder: None,

@@ -1,5 +1,7 @@
 //! Collects rows into batches, and gives them out.
 
+use std::ops::Range;
+
 use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow_schema::{ArrowError, SchemaRef};
 use itertools::Itertools;
@@ -46,7 +48,10 @@ impl<'a> Output<'a> {
     pub fn add(&mut self, sides: [&[Row]; 2]) -> Result<()> {
         let (mut done, len) = (0, sides[0].len().max(sides[1].len()));
         while done < len {
-            let part = done..len.min(done + MORSEL).min(done + BATCH_ROWS - self.len);
+            let mut part = done..len.min(done + MORSEL).min(done + BATCH_ROWS - self.len);
+            while part.len() > 1 && self.bytes_of(sides, part.clone()) > BATCH_BYTES {
+                part.end -= part.len() / 2;
+            }
             for (source, builder) in &mut self.columns {
                 match (0..2).find_map(|side| Some((side, source[side]?, sides[side].get(part.clone())?))) {
                     Some((side, field, rows)) => builder.append(self.layouts[side], field, rows),
@@ -61,6 +66,16 @@ impl<'a> Output<'a> {
             }
         }
         Ok(())
+    }
+
+    fn bytes_of(&self, sides: [&[Row]; 2], part: Range<usize>) -> usize {
+        let bytes = |(rows, layout): (&[Row], &Layout)| match rows.get(part.clone()) {
+            Some(rows) if layout.has_variable_fields() => {
+                rows.iter().map(|&row| layout.bytes_of(row).len()).sum()
+            }
+            _ => part.len() * layout.fixed_len,
+        };
+        sides.into_iter().zip(self.layouts).map(bytes).sum()
     }
 
     /// Adds rows of one side that have no partner.

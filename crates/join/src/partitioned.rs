@@ -8,7 +8,7 @@ use crate::hash_table::{BYTES_PER_ROW, HashTable, MOST_ROWS};
 use crate::hot::HotKeys;
 use crate::matcher::{History, Matcher};
 use crate::rows::{Chunk, hash};
-use crate::store::Store;
+use crate::store::{LEAST_PIECE, Piece, Store};
 use crate::waves::Receiver;
 use crate::{Phase, Result, Summary};
 
@@ -56,6 +56,19 @@ impl Receiver for Building<'_, '_> {
         self.summary().joined_rows += (own.rows + incoming.rows) as u64;
         keep(self.store, own, incoming, spares, &mut self.matcher.output.summary)
     }
+}
+
+/// A bucket that is joined on its own.
+#[derive(Clone, Copy)]
+struct Task<'a> {
+    /// Of the build rows, and of the probe rows.
+    stores: [&'a Store; 2],
+    bucket: usize,
+    /// The rank's bucket that it has been split from, and how many times.
+    origin: usize,
+    depth: u64,
+    room: usize,
+    run_bytes: usize,
 }
 
 pub(crate) struct Probing<'a, 'b> {
@@ -109,8 +122,10 @@ impl<'a, 'b> Probing<'a, 'b> {
         let mut table = std::mem::replace(&mut self.table, HashTable::new(false)?);
         if let Some(probe) = self.deferred.take() {
             self.summary().spilled_bytes = (self.build.spilled_bytes() + probe.spilled_bytes()) as u64;
+            let stores = [self.build, &probe];
+            let whole = |bucket| Task { stores, bucket, origin: bucket, depth: 0, room, run_bytes };
             return (0..self.parts.buckets)
-                .try_fold(table, |table, bucket| self.join_bucket(table, &probe, bucket, (room, run_bytes)))
+                .try_fold(table, |table, bucket| self.join_bucket(table, whole(bucket)))
                 .map(drop);
         }
         self.summary().enter(Phase::Probe);
@@ -118,20 +133,25 @@ impl<'a, 'b> Probing<'a, 'b> {
         self.matcher.finish(&table, (0, 1))
     }
 
-    /// A bucket that is too large, as one key can make it, is built in several passes, and all its probe rows meet each.
-    fn join_bucket(
-        &mut self,
-        mut table: HashTable,
-        probe: &Store,
-        bucket: usize,
-        (room, run_bytes): (usize, usize),
-    ) -> Result<HashTable> {
-        let (layout, build) = (self.matcher.build_layout(), self.build);
+    /// A bucket that is too large is split. If that does not help, as with one key, it is built in several passes, and all its probe rows meet each.
+    fn join_bucket(&mut self, mut table: HashTable, task: Task) -> Result<HashTable> {
+        let (layout, Task { stores: [build, probe], bucket, depth, room, run_bytes, .. }) =
+            (self.matcher.build_layout(), task);
         let most_rows = (room / (layout.fixed_len + BYTES_PER_ROW)).min(MOST_ROWS / 2);
-        let (passes, probe_runs) = (
-            build.runs(bucket..bucket + 1, most_rows * layout.fixed_len),
-            probe.runs(bucket..bucket + 1, run_bytes),
-        );
+        let passes = build.runs(bucket..bucket + 1, most_rows * layout.fixed_len);
+        let bytes: usize = passes.iter().flatten().map(Piece::len).sum();
+        if passes.len() > 2 && (depth == 0 || bytes <= build.bytes / 2) {
+            self.summary().enter(Phase::Spill);
+            let cut = ((2 * passes.len()).min(room / LEAST_PIECE).clamp(4, 256), depth + 1);
+            let finer = [
+                build.split(bucket, layout, cut, room / 2)?,
+                probe.split(bucket, self.matcher.probe_layout(), cut, room / 2)?,
+            ];
+            self.summary().spilled_bytes += (finer[0].bytes + finer[1].bytes) as u64;
+            let part = |bucket| Task { stores: finer.each_ref(), bucket, depth: cut.1, ..task };
+            return (0..cut.0).try_fold(table, |table, bucket| self.join_bucket(table, part(bucket)));
+        }
+        let probe_runs = probe.runs(bucket..bucket + 1, run_bytes);
         let (mut history, mut read) = (History::default(), [None, None]);
         for (pass, run) in passes.iter().enumerate() {
             self.comm.check()?;
@@ -157,7 +177,7 @@ impl<'a, 'b> Probing<'a, 'b> {
                     (passes.len() > 1).then_some(&mut history),
                 )?;
             }
-            self.mark_hot(&mut table, 0, bucket);
+            self.mark_hot(&mut table, 0, task.origin);
             self.matcher.finish(&table, (0, 1))?;
         }
         Ok(table)

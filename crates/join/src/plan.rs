@@ -7,6 +7,7 @@ use arrow_schema::{Field, Schema, SchemaRef};
 use tutti_ccl::Communicator;
 
 use crate::rows::{Layout, LayoutBuilder};
+use crate::table::Hints;
 use crate::{Error, Options, Result, schemas, widen};
 
 const SIDES: [&str; 2] = ["the left table", "the right table"];
@@ -19,8 +20,8 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// A collective call, with this rank's columns and which of them may have nulls.
-    pub fn agree(comm: &Communicator, own: [(&Schema, &[bool]); 2], options: &Options) -> Result<Self> {
+    /// A collective call, with this rank's columns.
+    pub fn agree(comm: &Communicator, own: [(&Schema, &Hints); 2], options: &Options) -> Result<Self> {
         let Options { on, how, nulls_equal, text_keys, device, tuning, .. } = options;
         let request = format!("{:?}", (on, how, nulls_equal, text_keys, device, tuning));
         let mut digests = vec![xxhash_rust::xxh3::xxh3_64(request.as_bytes()); comm.size()];
@@ -31,13 +32,23 @@ impl Plan {
         let input = |side: usize| schemas::agree(comm, Some(own[side].0), SIDES[side]);
         let inputs = [input(0)?, input(1)?];
         let mut has_nulls: Vec<_> =
-            own.iter().flat_map(|(_, flags)| flags.iter().copied().map(u8::from)).collect();
+            own.iter().flat_map(|(_, hints)| hints.may_have_nulls.iter().copied().map(u8::from)).collect();
         comm.allreduce(&mut has_nulls, tutti_ccl::Op::Max)?;
-        Self::new([&inputs[0], &inputs[1]], has_nulls.split_at(own[0].1.len()).into(), options)
+        Self::new(
+            [&inputs[0], &inputs[1]],
+            has_nulls.split_at(own[0].1.may_have_nulls.len()).into(),
+            own.map(|(_, hints)| hints),
+            options,
+        )
     }
 
     /// The output has the left columns and then the right ones. A key with one name on both sides comes once, in their common type.
-    fn new(inputs: [&Schema; 2], has_nulls: [&[u8]; 2], options: &Options) -> Result<Self> {
+    fn new(
+        inputs: [&Schema; 2],
+        has_nulls: [&[u8]; 2],
+        hints: [&Hints; 2],
+        options: &Options,
+    ) -> Result<Self> {
         if options.on.is_empty() {
             return Err(Error::Invalid("a join needs a key".into()));
         }
@@ -45,12 +56,15 @@ impl Plan {
             let field = inputs[side].field(column);
             field.clone().with_nullable(field.is_nullable() && has_nulls[side][column] == 1)
         };
-        let (mut layouts, mut shared) = ([(); 2].map(|()| LayoutBuilder::new(options.text_keys)), Vec::new());
-        for names @ [left, right] in &options.on {
+        let (mut layouts, mut shared) =
+            ([(); 2].map(|()| LayoutBuilder::new(options.text_keys.unwrap_or_default())), Vec::new());
+        for (key, names @ [left, right]) in options.on.iter().enumerate() {
             let columns =
                 [schemas::find(inputs[0], left, SIDES[0])?, schemas::find(inputs[1], right, SIDES[1])?];
             let fields = [0, 1].map(|side| stored(side, columns[side]));
-            let [left_type, right_type] = fields.each_ref().map(Field::data_type);
+            let parsed = hints
+                .map(|hints| hints.parsed_keys.iter().find(|(its, _)| *its == key).map(|(_, like)| like));
+            let [left_type, right_type] = [0, 1].map(|side| parsed[side].unwrap_or(fields[side].data_type()));
             let common = widen::common(left_type, right_type).ok_or_else(|| {
                 let [lefts, rights] = inputs.map(schemas::list);
                 let problem = format!(
@@ -62,6 +76,9 @@ impl Plan {
             (0..2).try_for_each(|side| {
                 layouts[side].add_key(columns[side], &fields[side], &common, flags_nulls)
             })?;
+            // Text that comes out without a partner stays as it is.
+            let text = (0..2).find(|&side| parsed[side].is_some() && options.how.keeps(side).is_some());
+            let common = text.map_or(common, |side| fields[side].data_type().clone());
             shared.extend((names[0] == names[1] && options.how.has_pairs()).then_some((columns, common)));
         }
 

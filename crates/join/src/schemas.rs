@@ -59,5 +59,9 @@ pub(crate) fn agree(comm: &Communicator, own: Option<&Schema>, table: &str) -> R
         };
         merge(&so_far, &other).ok_or_else(clash)
     };
-    Ok(Arc::new(schemas.into_iter().try_fold(first, add)?))
+    let mut schema = schemas.into_iter().try_fold(first, add)?;
+    // Each batch that comes out has a dictionary of its own, in no order.
+    schema.fields =
+        schema.fields.iter().map(|field| Field::clone(field).with_dict_is_ordered(false)).collect();
+    Ok(Arc::new(schema))
 }

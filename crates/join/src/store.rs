@@ -8,7 +8,11 @@ use std::path::PathBuf;
 
 use crate::buffer::Buffer;
 use crate::exchange::Segment;
+use crate::rows::{Layout, Row, hash, scale};
 use crate::{Error, Options, Result};
+
+/// Rows are not cut into so many buckets that each piece is smaller, as each has an entry in memory and a read of its own.
+pub(crate) const LEAST_PIECE: usize = 1 << 10;
 
 pub(crate) struct Store {
     pub in_memory: Vec<Segment>,
@@ -40,7 +44,10 @@ impl Piece<'_> {
 
 impl Store {
     pub fn new(room: usize, options: &Options) -> Self {
-        let folder = options.spill_folder.clone().unwrap_or_else(std::env::temp_dir);
+        Self::in_folder(room, options.spill_folder.clone().unwrap_or_else(std::env::temp_dir))
+    }
+
+    fn in_folder(room: usize, folder: PathBuf) -> Self {
         Self { in_memory: Vec::new(), on_disk: Vec::new(), file: None, folder, room, rows: 0, bytes: 0 }
     }
 
@@ -121,6 +128,37 @@ impl Store {
         }
         pieces.push(buffer.insert(rows));
         Ok(pieces)
+    }
+
+    /// Spreads a bucket's rows over the buckets of a new store on disk, by hashes that differ with the `depth`.
+    pub fn split(
+        &self,
+        bucket: usize,
+        layout: &Layout,
+        (buckets, depth): (usize, u64),
+        run_bytes: usize,
+    ) -> Result<Self> {
+        let (mut finer, mut read, mut spare) = (Self::in_folder(0, self.folder.clone()), None, None);
+        for run in self.runs(bucket..bucket + 1, run_bytes) {
+            let pieces = self.read(&run, &mut read)?;
+            let place = |row: Row| scale((hash(hash(row.word()) ^ depth) >> 32) as u32, buckets);
+            let rows = || {
+                pieces
+                    .iter()
+                    .flat_map(|piece| layout.rows(piece))
+                    .map(|row| (place(row), layout.bytes_of(row)))
+            };
+            let mut sizes = vec![0; buckets];
+            let count = rows().inspect(|(place, row)| sizes[*place] += row.len()).count();
+            let mut segment = Segment::with_room(spare.take(), sizes, buckets, count)?;
+            let mut ends = segment.ends.clone();
+            for (place, row) in rows() {
+                segment.bytes[ends[place]..][..row.len()].copy_from_slice(row);
+                ends[place] += row.len();
+            }
+            spare = finer.add(segment)?;
+        }
+        Ok(finer)
     }
 
     /// Shows all rows of a bucket, wherever they are.

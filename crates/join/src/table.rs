@@ -1,15 +1,28 @@
 //! A rank's share of a table.
 
 use arrow_array::{ArrayRef, RecordBatch, RecordBatchReader};
-use arrow_schema::{ArrowError, SchemaRef};
+use arrow_schema::{ArrowError, DataType, SchemaRef};
 
 /// A share that is read once, as it is needed. A rank with no rows needs only the columns' names.
 pub struct Table<'a> {
     pub(crate) schema: SchemaRef,
     pub(crate) batches: Box<dyn Iterator<Item = Result<RecordBatch, ArrowError>> + 'a>,
     pub(crate) rows: Option<u64>,
+    pub(crate) hints: Hints,
+}
+
+/// What is known of a share besides its schema.
+pub(crate) struct Hints {
     /// For each column, false if it is known to have no nulls. Rows are shorter then.
-    pub(crate) may_have_nulls: Vec<bool>,
+    pub may_have_nulls: Vec<bool>,
+    /// Text keys, by their place among the keys, that are compared as another type. All ranks have the same.
+    pub parsed_keys: Vec<(usize, DataType)>,
+}
+
+impl From<Vec<bool>> for Hints {
+    fn from(may_have_nulls: Vec<bool>) -> Self {
+        Self { may_have_nulls, parsed_keys: Vec::new() }
+    }
 }
 
 impl<'a> Table<'a> {
@@ -23,7 +36,7 @@ impl<'a> Table<'a> {
         batches: impl Iterator<Item = Result<RecordBatch, ArrowError>> + 'a,
         rows: Option<u64>,
     ) -> Self {
-        Self { may_have_nulls: vec![true; schema.fields().len()], schema, batches: Box::new(batches), rows }
+        Self { hints: vec![true; schema.fields().len()].into(), schema, batches: Box::new(batches), rows }
     }
 }
 
@@ -63,9 +76,9 @@ impl From<Batches> for Table<'_> {
                 .any(|array: &ArrayRef| array.is_nullable())
         };
         let (may_have_nulls, rows) =
-            ((0..share.schema.fields().len()).map(has_nulls).collect(), share.rows() as u64);
+            ((0..share.schema.fields().len()).map(has_nulls).collect::<Vec<_>>(), share.rows() as u64);
         Self {
-            may_have_nulls,
+            hints: may_have_nulls.into(),
             ..Self::from_parts(share.schema, share.batches.into_iter().map(Ok), Some(rows))
         }
     }

@@ -1,7 +1,7 @@
 //! The type that holds all values of two others.
 
 use arrow_schema::DataType::{self, *};
-use arrow_schema::TimeUnit;
+use arrow_schema::{Field, TimeUnit};
 
 /// The digits before and after the point.
 fn digits(exact: &DataType) -> Option<(i16, i16)> {
@@ -63,6 +63,9 @@ pub(crate) fn common(a: &DataType, b: &DataType) -> Option<DataType> {
             Binary | LargeBinary | BinaryView | FixedSizeBinary(_),
             Binary | LargeBinary | BinaryView | FixedSizeBinary(_),
         ) => LargeBinary,
+        (List(a) | LargeList(a), List(b) | LargeList(b)) => {
+            LargeList(Field::new_list_field(common(a.data_type(), b.data_type())?, true).into())
+        }
         (Date32 | Date64, Date32 | Date64) => Date64,
         (Time32(a) | Time64(a), Time32(b) | Time64(b)) => match *a.max(b) {
             unit @ (TimeUnit::Second | TimeUnit::Millisecond) => Time32(unit),

@@ -78,6 +78,9 @@ fn a_csv_key_takes_its_partners_type_without_rounding() {
     for key in ["n", "price", "day", "at"] {
         assert_eq!(on(key).exits(0).json()["output_rows"], 1, "{key}");
     }
+    join(folder.path(), "t.csv t.parquet --on n --how left --left-columns n --right-columns n -o o.csv")
+        .exits(0);
+    assert_eq!(lines(&folder.path().join("o.csv")), ["n", "1.0", "1.4"]);
     assert!(on("hour").exits(2).stderr.contains("without loss"));
 }
 
@@ -97,7 +100,10 @@ fn lines_within_quotes_stay_with_their_row_wherever_ranks_cut() {
 
 #[test]
 fn a_refusal_names_its_cause_once_and_leaves_no_file() {
-    let files: [(_, &[u8]); 6] = [
+    let files: [(_, &[u8]); 9] = [
+        ("stray.csv", b"id,x\n7,\"a\n8,b\n9,\"c\"\n"),
+        ("data.csv", b"id,x\n1,a\n2,name\n"),
+        ("twice.csv", b"id,x,x\n1,2,3\n"),
         ("a.csv", b"id,x\n1,2\n"),
         ("torn.csv", b"id,x\n1,2\n3\n"),
         ("open.csv", b"id,x\n1,\"2\n3,4\n"),
@@ -112,6 +118,11 @@ fn a_refusal_names_its_cause_once_and_leaves_no_file() {
         ("a.csv none.csv --on id -o o.csv", "none.csv: there is no such file"),
         ("a.csv torn.csv --on id -o o.csv", "line 3 has 1 fields"),
         ("a.csv open.csv --on id -o o.csv", "never closed"),
+        ("a.csv stray.csv --on id -o o.csv", "never closed"),
+        ("data.csv data.csv --on name -o o.csv", "no column \"name\""),
+        ("twice.csv a.csv --on id -o o.parquet", "two columns called \"x\""),
+        ("a.csv a.csv --on id -o torn.csv/", "not a folder"),
+        ("a.csv /dev/null --on id -o o.csv", "a pipe or a device"),
         ("a.csv latin.csv --on id -o o.csv", "line 2 is not UTF-8"),
         ("a.csv wide.csv --on id -o o.csv", "not UTF-16"),
         ("a.csv cut.parquet --on id -o o.csv", "cut.parquet: "),
@@ -126,6 +137,42 @@ fn a_refusal_names_its_cause_once_and_leaves_no_file() {
             "{refusal}"
         );
     }
+}
+
+const ODD_TYPES: &str = r#"
+import datetime as dt, duckdb, os, pyarrow as pa, pyarrow.parquet as pq, subprocess, sys
+def part(first):
+    rows = range(first, first + 100)
+    return pa.table({
+        "k": rows,
+        "day": pa.array([dt.date(2020, 1, 2)] * 100, pa.date64()),
+        "kind": pa.array([f"v{row}" for row in rows], pa.dictionary(pa.int8(), pa.string(), ordered=True)),
+        "list": pa.array([[row] for row in rows], (pa.large_list if first else pa.list_)(pa.int64())),
+    })
+os.mkdir("l"), open("l/_SUCCESS", "w")
+pq.write_table(part(0), "l/a.parquet"), pq.write_table(part(100).select([3, 2, 1, 0]), "l/b.parquet")
+spark = pa.table({"k": range(200), "until": pa.array([dt.datetime(9999, 12, 31)] * 200)})
+pq.write_table(spark, "r.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+for left in ["./l", "l/*"]:
+    subprocess.run([sys.argv[1], "join", left, "r.parquet", "--on", "k", "-n", "2", "-o", "o.parquet"], check=True)
+    found = pq.read_table("o.parquet")
+    expected = [row | {"until": dt.datetime(9999, 12, 31)} for row in part(0).to_pylist() + part(100).to_pylist()]
+    assert sorted(found.to_pylist(), key=lambda row: row["k"]) == expected and not found["kind"].type.ordered
+duckdb.sql("select 1 k, interval 14 months as span").write_parquet("i.parquet")
+"#;
+
+#[test]
+fn types_that_parquet_lacks_keep_their_values_or_are_refused() {
+    let Some(tools) = peers::installed("duckdb", "tools") else { return };
+    let folder = tempfile::tempdir().unwrap();
+    Outcome::of(Command::new(tools.join("bin/python")).args(["-c", ODD_TYPES, TUTTI]).current_dir(&folder))
+        .exits(0);
+    assert!(
+        join(folder.path(), "l i.parquet --on k -o i.csv")
+            .exits(2)
+            .stderr
+            .contains("span is a Parquet INTERVAL")
+    );
 }
 
 const TABLES: &str = r#"
@@ -144,7 +191,7 @@ duckdb.from_arrow(right).write_csv("r.csv")
 
 const CHECK: &str = r#"
 import duckdb, sys
-ours, expected = f"select k, a, list, s, few, d::date from '{sys.argv[1]}'", "from 'l/*.parquet' full join 'r.csv' using (k)"
+ours, expected = f"select k::bigint, a, list, s, few, d::date from '{sys.argv[1]}'", "from 'l/*.parquet' full join 'r.csv' using (k)"
 for more, less in [(expected, ours), (ours, expected)]:
     assert not duckdb.sql(f"({more}) except all ({less})").fetchall()
 "#;

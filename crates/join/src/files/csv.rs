@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use csv::{ByteRecord, Reader, ReaderBuilder};
 use itertools::Itertools;
 use tutti_ccl::Communicator;
 
+use super::input::{BATCH_BYTES, BATCH_ROWS};
 use super::spelling::Spelling;
 use super::{about, in_file};
 use crate::Result;
@@ -29,14 +31,23 @@ pub(super) struct Csv {
     pub schema: SchemaRef,
     /// For each key, its column and how it is written in this rank's rows.
     pub keys: Vec<(usize, Spelling)>,
-    /// The columns that lose the spaces around their values, to be read as another type.
-    pub trimmed: Vec<usize>,
     /// The bytes of the rows, or of those that this rank reads.
     body: Range<u64>,
 }
 
+fn filled(row: &ByteRecord) -> usize {
+    row.iter().filter(|field| !field.trim_ascii().is_empty()).count()
+}
+
 fn is_blank(row: &ByteRecord) -> bool {
     row.iter().all(|field| field.trim_ascii().is_empty())
+}
+
+/// Whether each quote that opens a field is closed at the field's end. The parser lets a stray one swallow the next lines.
+fn has_sound_quotes(line: &[u8], separator: u8) -> bool {
+    let pieces = line.split(|&byte| byte == b'"').collect_vec();
+    let mut after_closing = pieces.iter().step_by(2).skip(1).filter_map(|piece| piece.first());
+    pieces.len() % 2 == 1 && after_closing.all(|byte| [separator, b'\r', b'\n'].contains(byte))
 }
 
 fn reader<R: Read>(bytes: R, separator: u8) -> Reader<R> {
@@ -64,7 +75,12 @@ impl Csv {
         }
         let header = |(row, separator): (usize, u8)| {
             let mut reader = reader(&start[..], separator);
-            let fields = reader.byte_records().flatten().filter(|row| !is_blank(row)).nth(row)?;
+            let mut rows =
+                reader.byte_records().flatten().filter(|row| !is_blank(row)).take(row + 1).collect_vec();
+            // What is above a header is a title only if it is narrower.
+            let fields = rows.pop().filter(|last| {
+                rows.len() == row && rows.iter().all(|title| filled(title) < filled(last).max(2))
+            })?;
             let fields =
                 fields.iter().map(|field| String::from_utf8_lossy(field).trim().to_owned()).collect_vec();
             let spelled = |field: &String| {
@@ -92,14 +108,7 @@ impl Csv {
         let schema = Schema::new(
             fields.into_iter().map(|name| Field::new(name, DataType::LargeUtf8, true)).collect_vec(),
         );
-        Ok(Self {
-            path: path.into(),
-            separator,
-            schema: Arc::new(schema),
-            keys,
-            trimmed: Vec::new(),
-            body: body_start..len,
-        })
+        Ok(Self { path: path.into(), separator, schema: Arc::new(schema), keys, body: body_start..len })
     }
 
     fn rows_from(&self, start: u64) -> std::io::Result<Reader<File>> {
@@ -130,21 +139,30 @@ impl Csv {
     }
 
     /// Goes through the rows that begin in a range. Returns their number, where they end, and the first fault.
-    fn survey(&mut self, range: Range<u64>) -> std::io::Result<(u64, u64, Option<String>)> {
+    fn survey(
+        &mut self,
+        comm: &Communicator,
+        range: Range<u64>,
+    ) -> std::io::Result<(u64, u64, Option<String>)> {
         let (mut reader, mut row, columns) =
             (self.rows_from(range.start)?, ByteRecord::new(), self.schema.fields().len());
         let (mut rows, mut end, mut fault) = (0, range.start, None);
         self.keys.iter_mut().for_each(|(_, spelling)| *spelling = Spelling::none());
         while end < range.end && reader.read_byte_record(&mut row)? {
-            end = range.start + reader.position().byte();
-            let is_unclosed = || {
-                end == self.body.end
-                    && row.iter().next_back().is_some_and(|last| last.contains(&b'\n'))
-                    && !self.ends_with_quote()
-            };
+            let start = std::mem::replace(&mut end, range.start + reader.position().byte());
+            let mut line = Vec::new();
+            if row.as_slice().iter().any(|byte| b"\r\n".contains(byte)) {
+                line.resize((end - start) as usize, 0);
+                reader.get_ref().read_exact_at(&mut line, start)?;
+            }
+            if rows % BATCH_ROWS as u64 == 0 && comm.check().is_err() {
+                break;
+            }
             let problem = match () {
                 _ if is_blank(&row) => continue,
-                _ if is_unclosed() => Some("is within quotes that are never closed".into()),
+                _ if !line.is_empty() && !has_sound_quotes(&line, self.separator) => {
+                    Some("is within quotes that are never closed, or not at the end of a field".into())
+                }
                 _ if row.len() != columns => {
                     Some(format!("has {} fields, and the header {columns}", row.len()))
                 }
@@ -162,21 +180,13 @@ impl Csv {
         Ok((rows, end.max(range.end), fault))
     }
 
-    fn ends_with_quote(&self) -> bool {
-        let mut tail = Vec::new();
-        _ = self
-            .rows_from(self.body.end.saturating_sub(1024))
-            .and_then(|mut reader| reader.get_mut().read_to_end(&mut tail));
-        tail.trim_ascii_end().ends_with(b"\"")
-    }
-
     /// A collective call, which leaves this rank its run of lines, and counts its rows. If a cut falls within quotes, `reader` takes all.
     pub fn divide(&mut self, comm: &Communicator, reader: usize) -> Result<u64> {
         let own = share(comm, self.body.end - self.body.start);
         let surveyed = (|| {
             let range =
                 self.line_end(self.body.start + own.start)?..self.line_end(self.body.start + own.end)?;
-            Ok((range.clone(), self.survey(range)?))
+            Ok((range.clone(), self.survey(comm, range)?))
         })();
         let path = self.path.clone();
         let failed = |error: std::io::Error| about(&path, error);
@@ -185,7 +195,7 @@ impl Csv {
         comm.allreduce(&mut overruns, tutti_ccl::Op::Max)?;
         if overruns != [0] {
             range = if comm.rank() == reader { self.body.clone() } else { 0..0 };
-            (rows, _, fault) = together(comm, self.survey(range.clone()).map_err(failed))?;
+            (rows, _, fault) = together(comm, self.survey(comm, range.clone()).map_err(failed))?;
         }
         together(comm, fault.map_or(Ok(()), |fault| Err(about(&self.path, fault))))?;
         self.body = range;
@@ -195,7 +205,6 @@ impl Csv {
     pub fn batches(
         self,
         columns: Vec<usize>,
-        batch_rows: usize,
     ) -> std::result::Result<impl Iterator<Item = std::result::Result<RecordBatch, ArrowError>>, ArrowError>
     {
         let (schema, mut row) = (Arc::new(self.schema.project(&columns)?), csv::StringRecord::new());
@@ -206,15 +215,14 @@ impl Csv {
         let mut next = move || {
             let (mut builders, mut rows) =
                 (columns.iter().map(|_| LargeStringBuilder::new()).collect_vec(), 0);
-            while rows < batch_rows
+            let start = reader.position().byte();
+            while rows < BATCH_ROWS
+                && reader.position().byte() - start < BATCH_BYTES as u64
                 && reader.read_record(&mut row).map_err(|error| in_file(&self.path, error))?
             {
                 if !is_blank(row.as_byte_record()) {
                     builders.iter_mut().zip(&columns).for_each(|(builder, &column)| {
-                        let value = row
-                            .get(column)
-                            .map(|value| if self.trimmed.contains(&column) { value.trim() } else { value });
-                        builder.append_option(value.filter(|value| !value.is_empty()))
+                        builder.append_option(row.get(column).filter(|value| !value.is_empty()))
                     });
                     rows += 1;
                 }

@@ -18,6 +18,7 @@ use parquet::file::serialized_reader::SerializedPageReader;
 use rustc_hash::FxHashSet;
 use tutti_ccl::Communicator;
 
+use super::with_columns;
 use crate::Result;
 use crate::rows::cast;
 use crate::team::gather_bytes;
@@ -129,13 +130,6 @@ impl Coder {
             column.keys().unary::<_, UInt16Type>(|key| numbers.get(key as usize).copied().unwrap_or(0)),
         ))
     }
-}
-
-fn with_columns(batch: &RecordBatch, columns: Vec<ArrayRef>) -> std::result::Result<RecordBatch, ArrowError> {
-    let fields = batch.schema_ref().fields().iter().zip(columns);
-    RecordBatch::try_from_iter_with_nullable(
-        fields.map(|(field, column)| (field.name(), column, field.is_nullable())),
-    )
 }
 
 /// Turns some columns into numbers.

@@ -20,8 +20,10 @@ const MESSAGE_BYTES: usize = 4 << 20;
 
 pub(super) struct Draft {
     file: File,
-    /// For the rank that publishes it. Until then, dropping it removes the file.
+    /// Dropping it removes the file, so that any rank that outlives a failure does.
     name: Option<TempPath>,
+    /// Whether this rank publishes it.
+    pub is_own: bool,
     /// `None` if the file is only this rank's stand-in for one that is out of its reach.
     flusher: Option<SyncSender<()>>,
 }
@@ -48,7 +50,7 @@ impl Draft {
             let mut builder = tempfile::Builder::new();
             builder.prefix(".tutti").permissions(permissions).append(true);
             let (file, name) = builder.tempfile_in(path.parent().unwrap_or(path))?.into_parts();
-            Ok(Self { flusher: flusher(&file)?, file, name: Some(name) })
+            Ok(Self { flusher: flusher(&file)?, file, name: Some(name), is_own: true })
         };
         let refusal = |error| about(path, format_args!("cannot write it: {error}"));
         let own = together(comm, (!is_shared || comm.rank() == 0).then(own).transpose().map_err(refusal))?;
@@ -58,8 +60,13 @@ impl Draft {
         let is_near = comm.hosts().host_of(comm.rank()) == comm.hosts().host_of(0);
         let other = || match is_near.then(|| File::options().append(true).open(OsStr::from_bytes(&names[0])))
         {
-            Some(Ok(file)) => Ok(Self { flusher: flusher(&file)?, file, name: None }),
-            _ => tempfile::tempfile().map(|file| Self { file, name: None, flusher: None }),
+            Some(Ok(file)) => Ok(Self {
+                flusher: flusher(&file)?,
+                file,
+                name: Some(TempPath::try_from_path(OsStr::from_bytes(&names[0]))?),
+                is_own: false,
+            }),
+            _ => tempfile::tempfile().map(|file| Self { file, name: None, is_own: false, flusher: None }),
         };
         together(comm, own.map_or_else(other, Ok).map_err(refusal))
     }
@@ -95,18 +102,15 @@ impl Draft {
         Ok(starts[comm.rank()])
     }
 
-    pub fn is_own(&self) -> bool {
-        self.name.is_some()
-    }
-
     /// A collective call. No rank's draft gets its name before all are on disk.
-    pub fn publish(self, comm: &Communicator, path: &Path) -> Result<()> {
+    pub fn publish(mut self, comm: &Communicator, path: &Path) -> Result<()> {
         let failed = |cause| Error::System { action: format!("write {}", path.display()), cause };
-        together(comm, self.name.iter().try_for_each(|_| self.file.sync_all()).map_err(failed))?;
+        let own = self.name.take_if(|_| self.is_own);
+        together(comm, own.iter().try_for_each(|_| self.file.sync_all()).map_err(failed))?;
         let rename = |name: TempPath| {
             std::fs::create_dir_all(path.parent().unwrap_or(path))?;
             Ok(name.persist(path)?)
         };
-        together(comm, self.name.map_or(Ok(()), rename).map_err(failed))
+        together(comm, own.map_or(Ok(()), rename).map_err(failed))
     }
 }

@@ -1,5 +1,6 @@
 //! A table in a file, a folder or a glob, of which each rank reads its share.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
@@ -11,20 +12,20 @@ use arrow_ipc::reader::{FileReader, StreamReader};
 use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef};
 use itertools::Itertools;
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
-};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder};
+use parquet::file::metadata::RowGroupMetaData;
 use tutti_ccl::Communicator;
 
 use super::csv::Csv;
 use super::dictionaries::{self, Coder, Dictionaries, Values};
 use super::spelling::Spelling;
-use super::{about, in_file};
+use super::{about, in_file, types};
 use crate::exchange::ends_of;
 use crate::team::{share, together};
 use crate::{Result, Table, schemas, widen};
 
-const BATCH_ROWS: usize = 8192;
+pub(super) const BATCH_ROWS: usize = 8192;
+pub(super) const BATCH_BYTES: usize = 4 << 20;
 
 type Stream = Box<dyn Iterator<Item = std::result::Result<RecordBatch, ArrowError>>>;
 
@@ -42,7 +43,7 @@ struct Part {
     path: PathBuf,
     schema: SchemaRef,
     content: Content,
-    /// The columns that are read, ascending.
+    /// The columns that are read, in the order of the input's first file.
     columns: Vec<usize>,
 }
 
@@ -56,12 +57,19 @@ pub(super) struct Input {
     spellings: Option<Vec<Spelling>>,
     /// For the columns that are read as numbers.
     coders: Vec<(usize, Coder)>,
+    parsed_keys: Vec<(usize, DataType)>,
 }
 
-/// Hidden files, and those such as Spark's `_SUCCESS`, are not part of a folder.
+/// Hidden files, and those such as Spark's `_SUCCESS`, count only if they are asked for by name.
 fn expand(path: &Path) -> Result<Vec<PathBuf>> {
     if path.is_file() {
         return Ok(vec![path.into()]);
+    }
+    if path.exists() && !path.is_dir() {
+        return Err(about(
+            path,
+            "it is a pipe or a device, which ranks cannot read in shares; save it as a file",
+        ));
     }
     let text = path.to_string_lossy();
     let pattern = if path.is_dir() { format!("{}/**/*", glob::Pattern::escape(&text)) } else { text.into() };
@@ -69,35 +77,22 @@ fn expand(path: &Path) -> Result<Vec<PathBuf>> {
         .map_err(|error| about(path, error))?
         .try_collect()
         .map_err(|error| about(path, error))?;
-    let is_hidden = |file: &PathBuf| {
-        file.strip_prefix(path)
-            .is_ok_and(|rest| rest.iter().any(|name| name.to_string_lossy().starts_with(['.', '_'])))
+    let is_marked = |name: &&OsStr| {
+        name.as_encoded_bytes().starts_with(b".") || name.as_encoded_bytes().starts_with(b"_")
     };
+    let is_named = |name: &OsStr| {
+        let matches = |given: &OsStr| {
+            glob::Pattern::new(&given.to_string_lossy()).is_ok_and(|given| given.matches_path(name.as_ref()))
+        };
+        path.iter().filter(is_marked).any(|given| given == name || matches(given))
+    };
+    let is_hidden = |file: &PathBuf| !file.iter().filter(is_marked).all(is_named);
     let files = found.into_iter().filter(|file| file.is_file() && !is_hidden(file)).collect_vec();
     if files.is_empty() {
         Err(about(path, "there is no such file, nor a folder or glob with files in it"))
     } else {
         Ok(files)
     }
-}
-
-/// Has some columns read as other types.
-fn retyped(
-    metadata: &ArrowReaderMetadata,
-    new: impl Fn(usize, &DataType) -> Option<DataType>,
-) -> parquet::errors::Result<ArrowReaderMetadata> {
-    let field = |(column, field): (usize, &Arc<Field>)| {
-        new(column, field.data_type())
-            .map_or(field.clone(), |new| Arc::new(Field::clone(field).with_data_type(new)))
-    };
-    let schema = Schema::new(metadata.schema().fields().iter().enumerate().map(field).collect_vec());
-    if schema.fields() == metadata.schema().fields() {
-        return Ok(metadata.clone());
-    }
-    ArrowReaderMetadata::try_new(
-        metadata.metadata().clone(),
-        ArrowReaderOptions::new().with_schema(schema.into()),
-    )
 }
 
 /// Those that have some rows, and how many of theirs come before these.
@@ -116,10 +111,8 @@ impl Part {
         let binary = || -> std::result::Result<_, Box<dyn std::error::Error>> {
             Ok(Some(match &magic[..] {
                 [b'P', b'A', b'R', b'1', ..] => {
-                    // In Parquet, views are plain strings anyway, and rows are made from those.
-                    let plain =
-                        |_, old: &DataType| (*old == DataType::Utf8View).then_some(DataType::LargeUtf8);
-                    let metadata = retyped(&ArrowReaderMetadata::load(&open()?, Default::default())?, plain)?;
+                    let metadata =
+                        types::for_reading(&ArrowReaderMetadata::load(&open()?, Default::default())?)?;
                     let rows = metadata.metadata().file_metadata().num_rows() as u64;
                     (metadata.schema().clone(), Content::Parquet(metadata, 0..rows))
                 }
@@ -138,8 +131,19 @@ impl Part {
             .iter()
             .map(|name| schemas::find(&schema, name, &path.display().to_string()))
             .try_collect()?;
-        let columns =
+        let columns: Vec<_> =
             (0..schema.fields().len()).filter(|column| wanted.is_none() || named.contains(column)).collect();
+        if let Content::Parquet(metadata, _) = &content
+            && let Some(column) = types::lossy_interval(metadata, &columns)
+        {
+            let name = schema.field(column).name();
+            return Err(about(
+                &path,
+                format_args!(
+                    "{name} is a Parquet INTERVAL, which is not supported; leave it out of the columns"
+                ),
+            ));
+        }
         Ok(Self { path, schema, content, columns })
     }
 
@@ -169,16 +173,38 @@ impl Part {
             Content::ArrowStream(false) => Box::new(std::iter::empty()),
             Content::Parquet(metadata, own) => {
                 let (groups, skipped) = row_groups(&metadata, &own);
-                let is_coded = |column| coded.iter().any(|&index| columns[index] == column);
-                let metadata =
-                    retyped(&metadata, |column, _| is_coded(column).then(dictionaries::read_type))?;
-                let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(File::open(path)?, metadata);
-                let projection = ProjectionMask::roots(reader.parquet_schema(), columns);
-                let reader = reader
-                    .with_projection(projection)
+                let leaves = metadata.parquet_schema();
+                let is_coded =
+                    |leaf| coded.iter().any(|&index| columns[index] == leaves.get_column_root_idx(leaf));
+                let retyped =
+                    types::retyped(&metadata, |leaf, _| is_coded(leaf).then(dictionaries::read_type))?;
+                let row_bytes = |group: &RowGroupMetaData| {
+                    let chunks = group
+                        .columns()
+                        .iter()
+                        .enumerate()
+                        .filter(|&(leaf, _)| columns.contains(&leaves.get_column_root_idx(leaf)));
+                    let bytes = chunks.map(|(_, chunk)| {
+                        chunk.unencoded_byte_array_data_bytes().unwrap_or(chunk.uncompressed_size())
+                    });
+                    bytes.sum::<i64>() as usize / group.num_rows().max(1) as usize
+                };
+                let widest = metadata.metadata().row_groups()[groups.clone()]
+                    .iter()
+                    .map(row_bytes)
+                    .fold(1, usize::max);
+                let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(File::open(path)?, retyped)
+                    .with_projection(ProjectionMask::roots(leaves, columns.clone()))
                     .with_row_groups(groups.collect())
-                    .with_batch_size(BATCH_ROWS);
-                Box::new(reader.with_offset(skipped).with_limit((own.end - own.start) as usize).build()?)
+                    .with_batch_size((BATCH_BYTES / widest).clamp(1, BATCH_ROWS))
+                    .with_offset(skipped)
+                    .with_limit((own.end - own.start) as usize);
+                // The reader keeps the file's order of columns.
+                let order = columns
+                    .iter()
+                    .map(|column| columns.iter().filter(|other| *other < column).count())
+                    .collect_vec();
+                Box::new(reader.build()?.map(move |batch| batch?.project(&order)))
             }
             Content::ArrowFile(own) => {
                 let mut reader = FileReader::try_new_buffered(File::open(path)?, Some(columns))?;
@@ -188,7 +214,7 @@ impl Part {
             Content::ArrowStream(true) => {
                 Box::new(StreamReader::try_new_buffered(File::open(path)?, Some(columns))?)
             }
-            Content::Csv(csv) => Box::new(csv.batches(columns, BATCH_ROWS)?),
+            Content::Csv(csv) => Box::new(csv.batches(columns)?),
         })
     }
 }
@@ -203,10 +229,11 @@ impl Input {
         dictionaries: &mut Dictionaries,
     ) -> Result<Self> {
         let opened = expand(path).and_then(|files| {
-            let parts: Vec<_> =
+            let mut parts: Vec<_> =
                 files.into_iter().map(|file| Part::open(file, keys, columns)).try_collect()?;
             let first = parts[0].schema.project(&parts[0].columns)?;
-            let schema = parts.iter().try_fold(first, |so_far, part| {
+            let schema = parts.iter_mut().try_fold(first, |so_far, part| {
+                part.columns.sort_by_key(|&column| so_far.index_of(part.schema.field(column).name()).ok());
                 let other = part.schema.project(&part.columns)?;
                 schemas::merge(&so_far, &other).ok_or_else(|| {
                     about(
@@ -248,7 +275,8 @@ impl Input {
                 Content::Csv(csv) => rows += csv.divide(comm, reader)?,
             }
         }
-        let mut input = Self { parts, schema, rows, spellings: None, coders: Vec::new() };
+        let mut input =
+            Self { parts, schema, rows, spellings: None, coders: Vec::new(), parsed_keys: Vec::new() };
         input.survey_keys(comm, keys.len())?;
         input.find_dictionaries(comm, keys, dictionaries)?;
         Ok(input)
@@ -289,27 +317,11 @@ impl Input {
         Some(self.spellings.as_ref()?[key])
     }
 
-    /// If this is CSV, and the other input's key is no text, reads a key as the like.
-    pub fn adopt_type(&mut self, key: usize, column: &str, other: &Self, its_column: &str) {
+    /// If this is CSV, and the other input's key is no text, compares a key as the like.
+    pub fn adopt_type(&mut self, key: usize, other: &Self, its_column: &str) {
         let theirs = other.schema.field_with_name(its_column).map(|field| widen::plain(field.data_type()));
-        let Some(wide) =
-            self.spelling(key).zip(theirs.ok()).and_then(|(own, theirs)| own.type_beside(theirs))
-        else {
-            return;
-        };
-        for part in &mut self.parts {
-            if let Content::Csv(csv) = &mut part.content {
-                csv.trimmed.push(csv.keys[key].0);
-            }
-        }
-        let adopt = |field: &Arc<Field>| {
-            if field.name() == column {
-                Arc::new(Field::new(column, wide.clone(), true))
-            } else {
-                field.clone()
-            }
-        };
-        self.schema.fields = self.schema.fields.iter().map(adopt).collect();
+        let like = self.spelling(key).zip(theirs.ok()).and_then(|(own, theirs)| own.type_beside(theirs));
+        self.parsed_keys.extend(like.map(|like| (key, like)));
     }
 
     /// This rank's share. `progress` is told the rows of each batch that is read.
@@ -325,6 +337,8 @@ impl Input {
                 .inspect(|batch| progress(batch.num_rows()))
                 .and_then(|batch| dictionaries::encode(&batch, &mut coders))
         });
-        Table::from_parts(Arc::new(self.schema), batches, Some(self.rows))
+        let mut table = Table::from_parts(Arc::new(self.schema), batches, Some(self.rows));
+        table.hints.parsed_keys = self.parsed_keys;
+        table
     }
 }

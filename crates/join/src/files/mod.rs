@@ -7,10 +7,12 @@ mod input;
 mod output;
 mod row_groups;
 mod spelling;
+mod types;
 
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
+use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::ArrowError;
 use tutti_ccl::Communicator;
 
@@ -42,6 +44,7 @@ impl Files {
     /// A collective call. The output appears only if it succeeds.
     pub fn join(&self, comm: &Communicator, options: &Options, tell: impl Fn(News)) -> Result<Summary> {
         let (mut options, mut dictionaries) = (options.clone(), Dictionaries::default());
+        let is_unsaid = options.text_keys.is_none();
         let mut open = |side: usize| {
             let keys: Vec<_> = options.on.iter().map(|names| names[side].clone()).collect();
             Input::open(comm, &self.inputs[side], &keys, self.columns[side].as_deref(), &mut dictionaries)
@@ -49,19 +52,21 @@ impl Files {
         let (mut left, mut right) = (open(0)?, open(1)?);
         for (key, [on_left, on_right]) in options.on.iter().enumerate() {
             let spellings = [&left, &right].map(|input| input.spelling(key));
-            if options.text_keys == TextKeys::Exact && spellings.iter().flatten().any(|one| one.has_spaces())
+            // Between CSV files without spaces, trimming would only cost time.
+            if spellings.iter().any(Option::is_some)
+                && spellings.iter().any(|one| one.is_none_or(|one| one.has_spaces()))
             {
-                options.text_keys = TextKeys::Trimmed;
+                options.text_keys.get_or_insert(TextKeys::Trimmed);
             }
             if let [Some(one), Some(other)] = spellings
-                && let Some(example) = one.clash(other).filter(|_| options.text_keys != TextKeys::Numbers)
+                && let Some(example) = one.clash(other).filter(|_| is_unsaid)
             {
                 tell(News::Doubt(format!(
                     "the inputs write the numbers of {on_left} differently, and as text {example}"
                 )));
             }
-            left.adopt_type(key, on_left, &right, on_right);
-            right.adopt_type(key, on_right, &left, on_left);
+            left.adopt_type(key, &right, on_right);
+            right.adopt_type(key, &left, on_left);
         }
         let (paths, total, read) =
             ([left.paths(), right.paths()].concat(), left.rows + right.rows, Cell::new(0));
@@ -91,4 +96,12 @@ fn about(path: &Path, problem: impl std::fmt::Display) -> Error {
 /// For what goes wrong while rows are streaming.
 fn in_file(path: &Path, problem: impl std::fmt::Display) -> ArrowError {
     ArrowError::ExternalError(about(path, problem).into())
+}
+
+/// A batch with the same names, whatever the types.
+fn with_columns(batch: &RecordBatch, columns: Vec<ArrayRef>) -> std::result::Result<RecordBatch, ArrowError> {
+    let fields = batch.schema_ref().fields().iter().zip(columns);
+    RecordBatch::try_from_iter_with_nullable(
+        fields.map(|(field, column)| (field.name(), column, field.is_nullable())),
+    )
 }

@@ -29,6 +29,9 @@ fn check(given: &Path, inputs: &[PathBuf]) -> Result<(PathBuf, bool)> {
     let is_folder = given.as_os_str().as_encoded_bytes().ends_with(b"/") || given.is_dir();
     let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
     match () {
+        _ if is_folder && given.components().as_path().is_file() => {
+            return Err(about(given, "it is a file, not a folder"));
+        }
         _ if is_folder && given.read_dir().is_ok_and(|mut entries| entries.next().is_some()) => {
             return Err(about(given, "the folder is not empty"));
         }
@@ -62,10 +65,10 @@ impl<'a> Writer<'a> {
         let mut draft = Draft::create(comm, &path, !is_folder)?;
         let begin = || -> std::result::Result<_, ArrowError> {
             let (parquet, start) = match is_folder || !has_ending(given, ".csv") {
-                true => RowGroups::new(schema).map(|(groups, start)| (Some(groups), start))?,
+                true => RowGroups::new(&schema).map(|(groups, start)| (Some(groups), start))?,
                 false => (None, csv(&RecordBatch::new_empty(schema), true)?),
             };
-            draft.is_own().then(|| draft.append(&start)).transpose()?;
+            draft.is_own.then(|| draft.append(&start)).transpose()?;
             Ok(parquet)
         };
         let parquet = together(

@@ -1,7 +1,9 @@
 //! Encodes Parquet. Each rank appends whole row groups to a draft, and one footer then says where all of them are.
 
+use std::sync::Arc;
+
 use arrow_array::RecordBatch;
-use arrow_schema::{ArrowError, SchemaRef};
+use arrow_schema::{ArrowError, DataType, Schema};
 use itertools::Itertools;
 use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::{Compression, Encoding, Type};
@@ -15,7 +17,9 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use tutti_ccl::Communicator;
 
 use super::draft::Draft;
+use super::{types, with_columns};
 use crate::Result;
+use crate::rows::cast;
 use crate::team::gather_bytes;
 
 const ROW_GROUP_BYTES: usize = 32 << 20;
@@ -26,6 +30,8 @@ type Outcome<T = ()> = std::result::Result<T, ArrowError>;
 
 pub(super) struct RowGroups {
     writer: ArrowWriter<Vec<u8>>,
+    /// The columns that must be cast, and to what.
+    casts: Vec<(usize, DataType)>,
     /// For each row group, its place in the draft less that in the writer's bytes.
     shifts: Vec<i64>,
 }
@@ -50,7 +56,13 @@ fn footer(file: &FileMetaData, groups: Vec<RowGroupMetaData>) -> Outcome<Vec<u8>
 
 impl RowGroups {
     /// With the bytes that begin a file.
-    pub fn new(schema: SchemaRef) -> Outcome<(Self, Vec<u8>)> {
+    pub fn new(given: &Schema) -> Outcome<(Self, Vec<u8>)> {
+        if let Some(name) = given.fields().iter().map(|field| field.name()).duplicates().next() {
+            return Err(ArrowError::SchemaError(format!("Parquet cannot have two columns called {name:?}")));
+        }
+        let schema = Arc::new(types::for_writing(given));
+        let types = schema.fields().iter().map(|field| field.data_type().clone()).enumerate();
+        let casts = types.filter(|(column, to)| given.field(*column).data_type() != to).collect();
         let mut properties = WriterProperties::builder()
             .set_compression(Compression::SNAPPY)
             .set_statistics_enabled(EnabledStatistics::Chunk)
@@ -66,11 +78,15 @@ impl RowGroups {
         let mut writer = ArrowWriter::try_new(Vec::new(), schema, Some(properties.build()))?;
         writer.sync()?;
         let start = std::mem::take(writer.inner_mut());
-        Ok((Self { writer, shifts: Vec::new() }, start))
+        Ok((Self { writer, casts, shifts: Vec::new() }, start))
     }
 
     pub fn write(&mut self, batch: &RecordBatch, draft: &mut Draft) -> Outcome {
-        self.writer.write(batch)?;
+        let mut columns = batch.columns().to_vec();
+        for (column, to) in &self.casts {
+            columns[*column] = cast(&columns[*column], to)?;
+        }
+        self.writer.write(&with_columns(batch, columns)?)?;
         if self.writer.in_progress_size() >= ROW_GROUP_BYTES {
             self.writer.flush()?;
         }
@@ -99,7 +115,7 @@ impl RowGroups {
             own.row_groups().iter().zip(self.shifts).map(|(group, shift)| moved(group, shift + more));
         let mut bytes = footer(own.file_metadata(), groups.try_collect().map_err(ArrowError::from)?)?;
         let footers = sharers.map(|comm| gather_bytes(comm, &bytes)).transpose()?;
-        if !draft.is_own() {
+        if !draft.is_own {
             return Ok(());
         }
         if let Some(footers) = footers {

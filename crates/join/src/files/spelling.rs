@@ -19,12 +19,14 @@ pub(super) struct Spelling {
     /// The digits before the point, in a number with leading zeros.
     padded_digits: i32,
     least_digits: i32,
+    /// Of the seconds, if it is a time.
+    time_decimals: i32,
 }
 
 impl Spelling {
     /// That of no values.
     pub fn none() -> Self {
-        bytemuck::cast([i32::MIN; 8])
+        bytemuck::cast([i32::MIN; 9])
     }
 
     pub fn of(value: &str) -> Self {
@@ -35,7 +37,10 @@ impl Spelling {
             ..Self::none()
         };
         let Some(Number { whole, fraction, .. }) = Number::parse(trimmed) else {
-            return Self { has_words: (!trimmed.is_empty()).into(), ..text };
+            let time_decimals = trimmed
+                .rsplit_once('.')
+                .map_or(0, |(_, rest)| rest.bytes().take_while(u8::is_ascii_digit).count() as i32);
+            return Self { time_decimals, has_words: (!trimmed.is_empty()).into(), ..text };
         };
         Self {
             has_trailing_zeros: fraction.ends_with('0').into(),
@@ -48,9 +53,9 @@ impl Spelling {
     }
 
     pub fn merge(&mut self, other: Self) {
-        let own: &mut [i32; 8] = bytemuck::cast_mut(self);
+        let own: &mut [i32; 9] = bytemuck::cast_mut(self);
         own.iter_mut()
-            .zip(bytemuck::cast::<_, [i32; 8]>(other))
+            .zip(bytemuck::cast::<_, [i32; 9]>(other))
             .for_each(|(own, other)| *own = other.max(*own));
     }
 
@@ -80,8 +85,12 @@ impl Spelling {
 
     /// A type like the partner's, in which these values are not rounded.
     pub fn type_beside(self, partner: &DataType) -> Option<DataType> {
+        let units = [TimeUnit::Second, TimeUnit::Millisecond, TimeUnit::Microsecond, TimeUnit::Nanosecond];
+        let exact_digits = if *partner == DataType::Float64 { 15 } else { 7 };
         Some(match partner {
-            _ if partner.is_floating() => DataType::Float64,
+            _ if partner.is_floating() => {
+                Some(partner.clone()).filter(|_| self.decimals > 0 || self.len <= exact_digits)?
+            }
             DataType::UInt64 if self.decimals <= 0 => DataType::UInt64,
             _ if partner.is_integer() && self.decimals <= 0 => DataType::Int64,
             _ if partner.is_numeric() && self.decimals <= 38 => {
@@ -89,7 +98,10 @@ impl Spelling {
             }
             DataType::Date32 | DataType::Date64 if self.len <= "2020-01-01".len() as i32 => DataType::Date32,
             DataType::Time32(_) | DataType::Time64(_) => DataType::Time64(TimeUnit::Nanosecond),
-            DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Nanosecond, zone.clone()),
+            DataType::Timestamp(unit, zone) => DataType::Timestamp(
+                *unit.max(units.get((self.time_decimals.max(0) as usize).div_ceil(3))?),
+                zone.clone(),
+            ),
             DataType::Boolean => DataType::Boolean,
             _ => return None,
         })

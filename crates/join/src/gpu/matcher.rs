@@ -123,12 +123,14 @@ impl<'a> Matcher<'a> {
             let mut counts = [0; 2];
             counters.download_into(&mut counts)?;
             let (is_done, len) = (counts[0] <= room, counts[usize::from(counts[0] > room)]);
-            let [words, values @ ..] = lanes.map(|lane| lane.slice(0..len, WORD));
-            let build_side = self.build;
-            self.give(len, |side, field| {
-                let index = usize::from(side != build_side);
-                Some(sides[index].rows.column(card, field, &words, &values[index]))
-            })?;
+            for start in (0..len).step_by(most) {
+                let (rows, build_side) = (start..len.min(start + most), self.build);
+                let [words, values @ ..] = lanes.each_ref().map(|lane| lane.slice(rows.clone(), WORD));
+                self.give(rows.len(), |side, field| {
+                    let index = usize::from(side != build_side);
+                    Some(sides[index].rows.column(card, field, &words, &values[index]))
+                })?;
+            }
             if is_done {
                 return Ok(());
             }

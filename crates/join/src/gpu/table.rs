@@ -127,10 +127,10 @@ impl Gpu<'_> {
         let mut summary = Summary::default();
         summary.input_rows = tables.map(|table| table.rows() as u64);
         summary.enter(Phase::Exchange);
-        let has_nulls =
-            tables.map(|table| table.frame.columns.iter().map(|column| column.valid.is_some()).collect_vec());
-        let plan =
-            &Plan::agree(comm, [0, 1].map(|side| (&*tables[side].schema, &has_nulls[side][..])), options)?;
+        let hints = tables.map(|table| {
+            table.frame.columns.iter().map(|column| column.valid.is_some()).collect_vec().into()
+        });
+        let plan = &Plan::agree(comm, [0, 1].map(|side| (&*tables[side].schema, &hints[side])), options)?;
         let (terms, rooms) =
             (Terms::agree(comm, summary.input_rows.map(Some), plan, options)?, Rooms::agree(self, options)?);
         let frame = |side: usize| together(comm, tables[side].frame_for(card, &plan.layouts[side]));

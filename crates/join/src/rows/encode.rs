@@ -12,6 +12,8 @@ use super::layout::{Role, Slot};
 use super::{Layout, MORSEL, hash, with_width};
 use crate::{Phase, Result, Summary, Table};
 
+/// Until some have been seen, variable fields are taken to be so long.
+const FIRST_GUESS: usize = 64 << 10;
 const CHUNK_ROWS: usize = 8 * MORSEL;
 
 /// A column in its codec's form.
@@ -49,6 +51,15 @@ impl Encoded {
         batch: &RecordBatch,
     ) -> std::result::Result<Self, ArrowError> {
         let array = batch.column(request.column);
+        let array = &request.respelled.map_or(Ok(array.clone()), |rule| rule.respell(array))?;
+        let cast = |array, to| {
+            let name = batch.schema_ref().field(request.column).name();
+            cast(array, to).map_err(|error| {
+                ArrowError::CastError(format!(
+                    "cannot read {name} as {to}, which the other table or files call for: {error}"
+                ))
+            })
+        };
         let array = match (request.role, &request.data_type) {
             (Role::NullFlag, _) => {
                 let is_valid = array.logical_nulls().unwrap_or_else(|| NullBuffer::new_valid(array.len()));
@@ -59,7 +70,6 @@ impl Encoded {
             }
             (Role::Key, to @ DataType::Float32) => canonical::<Float32Type>(&cast(array, to)?, f32::NAN),
             (Role::Key, to @ DataType::Float64) => canonical::<Float64Type>(&cast(array, to)?, f64::NAN),
-            _ if let Some(rule) = request.respelled => rule.respell(array)?,
             (_, to) => cast(array, to)?,
         };
         let nulls = array.logical_nulls().filter(|nulls| nulls.null_count() > 0);
@@ -232,11 +242,20 @@ pub(crate) struct Source<'a> {
     /// What is left of the last batch.
     rest: Option<RecordBatch>,
     pub has_ended: bool,
+    /// Those of a row in the last chunk.
+    row_bytes: usize,
 }
 
 impl<'a> Source<'a> {
     pub fn new(table: Table<'a>, layout: &'a Layout, side: usize) -> Self {
-        Self { table, layout, side, rest: None, has_ended: false }
+        Self {
+            table,
+            layout,
+            side,
+            rest: None,
+            has_ended: false,
+            row_bytes: layout.fixed_len + usize::from(layout.has_variable_fields()) * FIRST_GUESS,
+        }
     }
 
     /// Rows that take about so many bytes, or all that are left.
@@ -253,11 +272,14 @@ impl<'a> Source<'a> {
                     ArrowError::SchemaError("a batch does not have the columns of its table".into()).into()
                 );
             }
-            let len = batch.num_rows().min(CHUNK_ROWS).min((bytes - taken).div_ceil(self.layout.fixed_len));
+            let len = batch.num_rows().min(CHUNK_ROWS).min((bytes - taken).div_ceil(self.row_bytes));
             self.rest = (len < batch.num_rows()).then(|| batch.slice(len, batch.num_rows() - len));
-            taken += chunks
-                .push_mut(Chunk::new(self.layout, &batch.slice(0, len), summary.input_rows[self.side])?)
-                .bytes;
+            let chunk = chunks.push_mut(Chunk::new(
+                self.layout,
+                &batch.slice(0, len),
+                summary.input_rows[self.side],
+            )?);
+            (taken, self.row_bytes) = (taken + chunk.bytes, chunk.bytes / len);
             summary.input_rows[self.side] += len as u64;
         }
         Ok(chunks)

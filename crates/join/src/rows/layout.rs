@@ -78,7 +78,9 @@ impl LayoutBuilder {
                 field.name()
             )));
         }
+        let is_parsed = field.data_type().is_string() && !data_type.is_string();
         let respelled = Some(self.text_keys).filter(|&rule| rule != TextKeys::Exact && data_type.is_string());
+        let respelled = respelled.or(is_parsed.then_some(TextKeys::Trimmed));
         self.requests.push(Request { column, data_type, role: Role::Key, respelled, is_nullable });
         self.requests.extend(flags_nulls.then_some(Request {
             column,

@@ -279,3 +279,23 @@ fn a_rank_that_cannot_read_fails_all() {
     });
     assert!(failures.unwrap().iter().all(|failure| failure.contains("line 7 is torn")));
 }
+
+#[test]
+fn wide_rows_that_multiply_come_in_small_batches_until_an_abort() {
+    let wide = table(&[
+        ("k0", Arc::new(Int64Array::from(vec![1]))),
+        ("text", Arc::new(StringArray::from(vec!["x".repeat(500_000)]))),
+    ]);
+    let outcomes = Communicator::run_threads(1, |comm| {
+        let (options, mut sizes) = (Options::on(["k0"], How::Inner), Vec::new());
+        let join = Join::new(comm, keyed([1; 2000]).into(), wide.clone().into(), &options).unwrap();
+        let outcome = join.run(|batch| {
+            sizes.push(batch.num_rows());
+            comm.abort_handle().abort("enough");
+            Ok(())
+        });
+        Ok((sizes, outcome.unwrap_err().to_string()))
+    });
+    let (sizes, error) = &outcomes.unwrap()[0];
+    assert!(matches!(sizes[..], [..=8]) && error.contains("enough"), "{sizes:?} {error}");
+}
