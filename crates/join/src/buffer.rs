@@ -3,6 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use memmap2::{Advice, MmapMut};
+use rustix::mm::madvise;
 
 use crate::{Error, Result};
 
@@ -11,6 +12,17 @@ const HUGE_PAGE: usize = 2 << 20;
 pub(crate) struct Buffer {
     memory: MmapMut,
     len: usize,
+}
+
+/// Faults in the whole pages of a range at once, which is several times as fast as touching each.
+pub(crate) fn populate(start: *mut u8, len: usize) {
+    let skipped = start.align_offset(rustix::param::page_size());
+    if let Some(len @ 32768..) = len.checked_sub(skipped) {
+        // SAFETY: this advice changes no byte.
+        _ = unsafe {
+            madvise(start.wrapping_add(skipped).cast(), len, rustix::mm::Advice::LinuxPopulateWrite)
+        };
+    }
 }
 
 impl Buffer {

@@ -6,6 +6,7 @@ use arrow_schema::ArrowError;
 
 use super::layout::Slot;
 use super::{Encoded, Layout, Row, Values, with_width};
+use crate::buffer::populate;
 
 pub(crate) struct ColumnBuilder<'a> {
     /// One of the fields that it is made from, which all have the same type.
@@ -56,7 +57,10 @@ impl<'a> ColumnBuilder<'a> {
     /// Appends a field of rows that have this layout.
     pub fn append(&mut self, layout: &Layout, field: usize, rows: &[Row]) {
         let &Slot { at, after, null, ref codec, .. } = &layout.slots[field];
-        self.bytes.reserve(std::mem::take(&mut self.last_bytes) * 9 / 8);
+        if let expected @ 1.. = std::mem::take(&mut self.last_bytes) {
+            self.bytes.reserve(expected * 9 / 8);
+            populate(self.bytes.as_mut_ptr(), expected);
+        }
         match codec.width() {
             Some(width) => with_width!(width,
                 N => self.append_fixed::<N>(rows, at),
