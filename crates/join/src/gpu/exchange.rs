@@ -95,7 +95,7 @@ impl Links<'_> {
         let frame =
             Frame { len: incoming(sent.len()).iter().sum(), columns: columns.filter_map(column).collect() };
         let incoming = (0..sent.len()).map(incoming).collect_vec();
-        let flight = Flight { stream: self.gpus.stream().clone(), frame, sent: sent, sent_bytes };
+        let flight = Flight { stream: self.gpus.stream().clone(), frame, sent, sent_bytes };
         card.wait()?;
         for (Plane { memory, unit, runs }, to, incoming) in
             itertools::izip!(&flight.sent, &received, &incoming)
