@@ -72,6 +72,9 @@ pub enum Error {
     /// The communicator was made before a `fork`, and this is the child.
     #[error("a communicator cannot be used in a forked child of the process that made it")]
     Forked,
+    /// The program ended a wait; see [`set_interrupt_check`](crate::set_interrupt_check).
+    #[error("it was interrupted")]
+    Interrupted,
     /// The operating system refused something.
     #[error("cannot {action}: {cause}")]
     System {
@@ -91,7 +94,9 @@ impl Error {
     /// The error as other ranks should report it, if `rank` met it.
     pub(crate) fn seen_from_afar(self, rank: usize) -> Self {
         match self {
-            Self::Invalid(_) | Self::System { .. } => Self::Aborted { rank, reason: self.to_string() },
+            Self::Invalid(_) | Self::System { .. } | Self::Interrupted => {
+                Self::Aborted { rank, reason: self.to_string() }
+            }
             _ => self,
         }
     }

@@ -14,10 +14,11 @@ use crate::call::Form;
 use crate::messages::Mailbox;
 use crate::net::Team;
 use crate::protocol::frames::Signature;
+pub use crate::raw::Located;
 pub use crate::select::Source;
 use crate::select::Task;
 use crate::shm::{Extent, Heap, Mapping};
-use crate::{Communicator, DType, Element, Error, LateRanks, Result};
+use crate::{Communicator, DType, Element, Error, LateRanks, Op, RawBuffers, RawCall, Result};
 
 /// The words that a rank brings to a meeting.
 pub const NOTE_WORDS: usize = 4;
@@ -42,9 +43,20 @@ pub struct Choice {
 
 impl Offload<'_> {
     /// The collective of a call.
+    #[inline]
     pub fn collective(self, kind: Kind, root: usize) -> Result<Collective> {
         let custom = self.0.with_engine(|engine| Ok(engine.selector().custom(kind)))?;
         Ok(custom.map_or_else(|| Collective::rooted(kind, self.0.size(), root), Ok)?)
+    }
+
+    /// Checks a call and its buffers. An error here has not failed the communicator yet.
+    #[inline]
+    pub fn examine(self, call: RawCall, buffers: RawBuffers) -> Result<(Call, Collective, Located)> {
+        let RawCall { kind, dtype, op, root, counts } = call;
+        let collective = self.collective(kind, root)?;
+        let op = if kind.combines() { op } else { Op::Sum };
+        let call = Call { op, root: collective.root(), ..Call::with_counts(kind, dtype, counts) };
+        Ok((call, collective, buffers.locate(&call, collective, counts, self.0.rank())?))
     }
 
     /// The caller's choice for a call.

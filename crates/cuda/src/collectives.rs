@@ -141,8 +141,11 @@ impl GpuCommunicator<'_> {
         Draft { kind, op, root, counts }: Draft,
         buffers: RawBuffers,
     ) -> Result<()> {
-        let inferred =
-            || Ok(Counts::Even(buffers.block_len(self.comm.collective(kind, root)?, self.comm.0.rank())?));
+        let inferred = || {
+            Ok::<_, Error>(Counts::Even(
+                buffers.block_len(self.comm.collective(kind, root)?, self.comm.0.rank())?,
+            ))
+        };
         let counts = counts.map_or_else(inferred, Ok).map_err(|error| self.fail(error))?;
         // SAFETY: the caller's promise.
         unsafe { self.enqueue(RawCall { kind, dtype: T::DTYPE, op, root, counts }, buffers) }

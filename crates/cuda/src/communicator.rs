@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::CudaStream;
 use tutti_ccl::offload::{Call, Offload};
-use tutti_ccl::{Communicator, Element, GpuTransport, Op, Route, SingleCopy};
+use tutti_ccl::{Communicator, Element, GpuTransport, Route, SingleCopy};
 
 use crate::driver::Allocation;
 use crate::host::ViaHost;
@@ -25,6 +25,14 @@ use crate::{Error, GpuBuffer, MAX_PEERS, RawBuffers, RawCall, Registration, Resu
 pub struct GpuCommunicator<'a> {
     pub(crate) comm: Offload<'a>,
     pub(crate) stream: Arc<CudaStream>,
+    state: Box<State>,
+}
+
+/// A [`GpuCommunicator`] that borrows nothing, for a value that owns both it and its communicator.
+pub struct DetachedGpu(Arc<CudaStream>, Box<State>);
+
+struct State {
+    stream: Arc<CudaStream>,
     /// Only dropping takes it.
     transport: Option<Transport>,
     choice: (GpuTransport, String),
@@ -32,6 +40,13 @@ pub struct GpuCommunicator<'a> {
     handle: u64,
     sequence: u64,
     last: Option<Ran>,
+}
+
+impl DetachedGpu {
+    /// `comm` must be the communicator that it came from, or the one that this gives to a non-blocking call.
+    pub fn attach(self, comm: &Communicator) -> GpuCommunicator<'_> {
+        GpuCommunicator { comm: Offload(comm), stream: self.0, state: self.1 }
+    }
 }
 
 enum Transport {
@@ -143,16 +158,21 @@ impl<'a> GpuCommunicator<'a> {
             timeout: settings.timeout,
         };
         let (watchdog, handle) = (Watchdog::start(watch, ward)?, profiles[0].nonce);
-        Ok(Self {
-            comm,
-            stream,
+        let state = Box::new(State {
+            stream: stream.clone(),
             transport: Some(transport),
             choice: (kind, reason),
             watchdog,
             handle,
             sequence: 0,
             last: None,
-        })
+        });
+        Ok(Self { comm, stream, state })
+    }
+
+    /// Ends the borrow of the communicator.
+    pub fn detach(self) -> DetachedGpu {
+        DetachedGpu(self.stream, self.state)
     }
 
     /// The stream on which calls are ordered.
@@ -162,12 +182,12 @@ impl<'a> GpuCommunicator<'a> {
 
     /// The transport, and why it was chosen.
     pub fn transport(&self) -> (GpuTransport, &str) {
-        (self.choice.0, &self.choice.1)
+        (self.state.choice.0, &self.state.choice.1)
     }
 
     /// How the last call was run. The transfer is `zero-copy`, `staged`, `windowed`, `nccl` or `host`.
     pub fn last_route(&self) -> Option<Route> {
-        let Ran { schedule, transfer, in_halves } = self.last.as_ref()?;
+        let Ran { schedule, transfer, in_halves } = self.state.last.as_ref()?;
         let late = schedule.as_ref().and_then(|schedule| schedule.late.as_ref()).filter(|_| *in_halves);
         Some(Route {
             algorithm: schedule.as_ref().map_or_else(|| "default".into(), |schedule| schedule.name.clone()),
@@ -185,7 +205,7 @@ impl<'a> GpuCommunicator<'a> {
     /// Returns the communicator's error, if any. A call that fails on the GPU lets its stream go on, so its
     /// output counts only if this succeeds after the stream has passed it.
     pub fn check(&self) -> Result<()> {
-        self.watchdog.watch.pass_on_verdict();
+        self.state.watchdog.watch.pass_on_verdict();
         Ok(self.comm.0.check()?)
     }
 
@@ -209,7 +229,7 @@ impl<'a> GpuCommunicator<'a> {
 
     fn share(&mut self, address: u64, own: Option<&Arc<Allocation>>) -> Result<Registration> {
         self.stream.context().bind_to_thread().map_err(|error| self.fail(error.into()))?;
-        let shared = match &mut self.transport {
+        let shared = match &mut self.state.transport {
             Some(Transport::Peers(peers)) => Some(peers.register(self.comm, address, own)?),
             _ => None,
         };
@@ -228,18 +248,13 @@ impl GpuCommunicator<'_> {
         unsafe { self.try_enqueue(call, buffers) }.map_err(|error| self.fail(error))
     }
 
-    unsafe fn try_enqueue(
-        &mut self,
-        RawCall { kind, dtype, op, root, counts }: RawCall,
-        buffers: RawBuffers,
-    ) -> Result<()> {
+    unsafe fn try_enqueue(&mut self, call: RawCall, buffers: RawBuffers) -> Result<()> {
         self.check()?;
         self.stream.context().bind_to_thread()?;
-        self.sequence += 1;
-        let collective = self.comm.collective(kind, root)?;
-        let mut call = Call::with_counts(kind, dtype, counts);
-        (call.op, call.root) = (if kind.combines() { op } else { Op::Sum }, collective.root());
-        if !call.op.supports(dtype) {
+        self.state.sequence += 1;
+        let (counts, (call, collective, located)) = (call.counts, self.comm.examine(call, buffers)?);
+        let Call { op, dtype, .. } = call;
+        if !op.supports(dtype) {
             return Err(Error::invalid(format!("{op} is a bitwise operator, and {dtype} is not an integer")));
         }
         let job = Job {
@@ -248,15 +263,15 @@ impl GpuCommunicator<'_> {
             collective,
             counts,
             choice: &self.comm.choice(&call)?,
-            buffers: buffers.addresses(&call, collective, counts, self.comm.0.rank())?,
-            in_place: matches!(buffers, RawBuffers::InPlace(..)),
+            buffers: located.addresses,
+            in_place: located.in_place,
             stream: &self.stream,
-            sequence: self.sequence,
-            handle: self.handle,
+            sequence: self.state.sequence,
+            handle: self.state.handle,
         };
         // SAFETY: the caller's promise, and the buffers have the lengths that the call needs.
-        self.last = Some(unsafe {
-            match self.transport.as_mut().expect("only dropping takes the transport") {
+        self.state.last = Some(unsafe {
+            match self.state.transport.as_mut().expect("only dropping takes the transport") {
                 Transport::Peers(peers) => peers.run(&job),
                 Transport::Nccl(nccl) => nccl.run(&job),
                 Transport::Host(host) => host.run(&job),
@@ -265,15 +280,12 @@ impl GpuCommunicator<'_> {
         Ok(())
     }
 
-    /// Fails the communicator, because the peers would wait for this rank. Returns the error to report.
     pub(crate) fn fail(&self, error: Error) -> Error {
-        let told = error.for_peers(self.comm.0.rank());
-        let first = self.comm.fail(told.clone());
-        if first == told { error } else { first.into() }
+        error.spread(self.comm)
     }
 }
 
-impl Drop for GpuCommunicator<'_> {
+impl Drop for State {
     /// Does not wait for work that is under way, which goes on.
     fn drop(&mut self) {
         self.watchdog.bequeath(self.stream.clone(), Box::new(self.transport.take()));

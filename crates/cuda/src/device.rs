@@ -39,6 +39,17 @@ pub fn open_device_in_turn(local_rank: usize) -> Result<Arc<CudaContext>> {
     open_device(local_rank % device_count()?)
 }
 
+/// The GPU whose memory an address is.
+pub fn device_holding(address: u64) -> Result<usize> {
+    device_count()?;
+    let (mut ordinal, asked) = (0i32, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+    // SAFETY: this attribute is an int, and the address is only looked up.
+    let found = unsafe { sys::cuPointerGetAttribute((&raw mut ordinal).cast(), asked, address) }.result();
+    found
+        .map(|()| ordinal as usize)
+        .map_err(|_| Error::invalid(format!("the buffer at {address:#x} is not CUDA memory")))
+}
+
 /// What this host offers, for `tutti doctor`. Each field is a sentence for people.
 #[derive(Debug, Clone, serde::Serialize)]
 #[non_exhaustive]

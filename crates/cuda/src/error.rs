@@ -1,4 +1,5 @@
 use cudarc::driver::DriverError;
+use tutti_ccl::offload::Offload;
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -22,12 +23,20 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn invalid(problem: String) -> Self {
+    /// The error for a wrong argument.
+    pub fn invalid(problem: String) -> Self {
         tutti_ccl::Error::Invalid(problem).into()
     }
 
+    /// Fails the communicator, because the peers would wait for this rank. Returns the error to report.
+    pub fn spread(self, comm: Offload) -> Self {
+        let told = self.for_peers(comm.0.rank());
+        let first = comm.fail(told.clone());
+        if first == told { self } else { first.into() }
+    }
+
     /// The error with which the communicator fails, if `rank` met this one.
-    pub(crate) fn for_peers(&self, rank: usize) -> tutti_ccl::Error {
+    pub fn for_peers(&self, rank: usize) -> tutti_ccl::Error {
         match self {
             Self::Ranks(error) => error.clone(),
             _ => tutti_ccl::Error::Aborted { rank, reason: self.to_string() },

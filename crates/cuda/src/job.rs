@@ -6,6 +6,7 @@ use cudarc::driver::CudaStream;
 use tutti_ccl::LateRanks;
 use tutti_ccl::offload::{Attendance, Call, Choice, NOTE_WORDS, Offload, Source};
 use tutti_ccl::schedule::plan::Counts;
+pub(crate) use tutti_ccl::schedule::plan::OwnedCounts;
 use tutti_ccl::schedule::{Collective, Verified};
 
 use crate::{Result, driver};
@@ -25,29 +26,6 @@ pub(crate) struct Job<'a> {
     pub sequence: u64,
     /// The same on all ranks for the handles that belong together.
     pub handle: u64,
-}
-
-/// [`Counts`] that own their list.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) enum OwnedCounts {
-    Even(usize),
-    Uneven(Vec<usize>),
-}
-
-impl OwnedCounts {
-    pub fn map(counts: Counts, change: impl Fn(usize) -> usize) -> Self {
-        match counts {
-            Counts::Even(count) => Self::Even(change(count)),
-            Counts::Uneven(counts) => Self::Uneven(counts.iter().copied().map(change).collect()),
-        }
-    }
-
-    pub fn get(&self) -> Counts<'_> {
-        match self {
-            Self::Even(count) => Counts::Even(*count),
-            Self::Uneven(counts) => Counts::Uneven(counts),
-        }
-    }
 }
 
 impl Job<'_> {

@@ -30,16 +30,17 @@ mod job;
 mod kernel;
 mod nccl;
 mod peer;
-mod raw;
 mod watchdog;
 mod window;
 
 pub use buffer::GpuBuffer;
-pub use communicator::GpuCommunicator;
+pub use communicator::{DetachedGpu, GpuCommunicator};
 pub use cudarc;
-pub use device::{GpuSurvey, device_count, open_device, open_device_for, open_device_in_turn};
+pub use device::{
+    GpuSurvey, device_count, device_holding, open_device, open_device_for, open_device_in_turn,
+};
 pub use error::{Error, Result};
 pub use export::to_cuda_program;
 pub use kernel::{MAX_PEERS, Variant};
 pub use peer::Registration;
-pub use raw::{RawBuffers, RawCall};
+pub use tutti_ccl::{RawBuffers, RawCall};

@@ -76,7 +76,7 @@ impl DType {
 }
 
 /// How a reduction combines elements.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, strum::Display, strum::VariantArray)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum Op {
     /// The sum. Integers wrap.

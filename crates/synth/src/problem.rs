@@ -172,6 +172,11 @@ impl Problem {
         self.collective
     }
 
+    /// Whether it has few enough ranks for the exact search to be the default, rather than the heuristics.
+    pub fn suits_exact_search(&self) -> bool {
+        self.collective.ranks() <= 32
+    }
+
     /// Whether the [`Model`] makes a difference, which it does only where several ranks need a sum.
     pub fn depends_on_model(&self) -> bool {
         self.form == Form::Sums

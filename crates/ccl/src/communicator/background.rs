@@ -4,14 +4,15 @@
 use std::cell::{OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::request::Outcome;
 use super::{Communicator, Request};
 use crate::engine::Engine;
 use crate::messages::Mailbox;
+use crate::shm::NAP;
 use crate::sync::lock;
-use crate::{Element, Error, Op, Result};
+use crate::{Element, Error, Op, Result, interrupt};
 
 /// Runs the caller's closure, and returns the step that publishes its outcome.
 type Job = Box<dyn FnOnce(&Communicator) -> Box<dyn FnOnce()> + Send>;
@@ -82,6 +83,11 @@ impl Communicator {
         self.spawn(move |comm| comm.broadcast(data.as_mut(), root).map(|()| data))
     }
 
+    /// Returns when all non-blocking collectives so far are over. Their requests have the outcomes.
+    pub fn wait_for_background(&self) {
+        _ = self.with_engine(|_| Ok(()));
+    }
+
     /// Starts a [`barrier`](Self::barrier).
     pub fn ibarrier(&self) -> Request<()> {
         self.spawn(Self::barrier)
@@ -142,7 +148,7 @@ impl Background {
                 return Ok(result);
             }
             let Some(job) = (!queue.running).then(|| queue.jobs.pop_front()).flatten() else {
-                queue = self.changed.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                queue = self.rest(queue);
                 continue;
             };
             queue.running = true;
@@ -166,6 +172,20 @@ impl Background {
             queue = lock(&self.queue);
             self.changed.notify_all();
         }
+    }
+
+    /// An interrupt fails the job that another thread is running, which then ends the wait.
+    fn rest<'a>(&'a self, queue: MutexGuard<'a, Queue>) -> MutexGuard<'a, Queue> {
+        if !queue.running {
+            return self.changed.wait(queue).unwrap_or_else(PoisonError::into_inner);
+        }
+        let (queue, nap) = self.changed.wait_timeout(queue, NAP).unwrap_or_else(PoisonError::into_inner);
+        if !nap.timed_out() {
+            return queue;
+        }
+        drop(queue);
+        _ = interrupt::check().map_err(|error| self.mailbox.group.fail(error));
+        lock(&self.queue)
     }
 
     /// Ends the worker, and says whether jobs were still under way.

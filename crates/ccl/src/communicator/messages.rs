@@ -38,8 +38,16 @@ impl Communicator {
     /// A message of another type, or a longer one than `buffer`, is an error.
     pub fn recv<T: Element>(&self, buffer: &mut [T], from: usize, tag: u32) -> Result<usize> {
         // SAFETY: `buffer` is borrowed for the call.
-        let [bytes] = unsafe { self.mailbox.transfer([message(Direction::In, buffer, from, tag)]) }?;
-        Ok(bytes / size_of::<T>())
+        let [receipt] = unsafe { self.mailbox.transfer([message(Direction::In, buffer, from, tag)]) }?;
+        Ok(receipt.bytes / size_of::<T>())
+    }
+
+    /// A [`recv`](Self::recv) from whichever other rank sends first. Returns that rank, and the number of elements.
+    pub fn recv_any<T: Element>(&self, buffer: &mut [T], tag: u32) -> Result<(usize, usize)> {
+        // SAFETY: `buffer` is borrowed for the call.
+        let [receipt] =
+            unsafe { self.mailbox.transfer([message(Direction::In, buffer, Message::ANY_RANK, tag)]) }?;
+        Ok((receipt.peer, receipt.bytes / size_of::<T>()))
     }
 
     /// A [`send`](Self::send) and a [`recv`](Self::recv) at the same time.
@@ -53,8 +61,8 @@ impl Communicator {
     ) -> Result<usize> {
         let both = [outgoing(data, to, tag), message(Direction::In, buffer, from, tag)];
         // SAFETY: both are borrowed for the call, and a send only reads its buffer.
-        let [_, bytes] = unsafe { self.mailbox.transfer(both) }?;
-        Ok(bytes / size_of::<T>())
+        let [_, receipt] = unsafe { self.mailbox.transfer(both) }?;
+        Ok(receipt.bytes / size_of::<T>())
     }
 
     /// Starts a [`send`](Self::send) that goes on in the background. The request gives `data` back.
@@ -81,8 +89,8 @@ impl Communicator {
         let describe = |buffer: &mut B| message(Direction::In, buffer.as_mut(), from, tag);
         // SAFETY: the message's buffer is a borrow of the value that the request owns.
         unsafe {
-            Request::message(&self.mailbox, buffer, describe, |buffer, bytes| {
-                (buffer, bytes / size_of::<T>())
+            Request::message(&self.mailbox, buffer, describe, |buffer, receipt| {
+                (buffer, receipt.bytes / size_of::<T>())
             })
         }
     }

@@ -6,6 +6,7 @@ mod late;
 mod messages;
 mod request;
 mod uneven;
+mod untyped;
 
 pub use request::Request;
 
@@ -23,7 +24,9 @@ use crate::messages::Mailbox;
 use crate::net::{Node, Team};
 use crate::select::{Route, Source};
 use crate::shm::{Extent, Layout};
-use crate::{DType, Element, Error, Placement, Result, Settings, SharedBuffer, TransportKind, start};
+use crate::{
+    DType, Element, Error, JobId, Placement, Result, Settings, SharedBuffer, Store, TransportKind, start,
+};
 use background::Background;
 
 /// One rank's handle on a group of ranks.
@@ -65,15 +68,30 @@ impl Communicator {
     ///
     /// Each call makes a new communicator, so ranks can start afresh after a failure.
     pub fn world() -> Result<Self> {
+        Self::world_with(&Settings::from_env()?)
+    }
+
+    /// The same with other settings.
+    pub fn world_with(settings: &Settings) -> Result<Self> {
         static CALLS: AtomicUsize = AtomicUsize::new(0);
         let mut placement = Placement::from_env()?.unwrap_or_else(|| Placement::new(0, 1, ""));
         placement.job += &format!(" {}", CALLS.fetch_add(1, Ordering::Relaxed));
-        Self::join(&placement, &Settings::from_env()?)
+        Self::join(&placement, settings)
     }
 
     /// Joins a job of processes, and returns when all have.
     pub fn join(placement: &Placement, settings: &Settings) -> Result<Self> {
-        start::process(placement, settings)
+        start::process(placement, settings, None)
+    }
+
+    /// Joins a job whose ranks all have the same id. Rank 0 must be on the host that made it, and opens a port there.
+    pub fn join_by_id(id: &JobId, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
+        start::process(&Placement::new(rank, size, ""), settings, Some(id.invitation(rank == 0)?))
+    }
+
+    /// Joins a job whose ranks, on any hosts, share a key-value store.
+    pub fn join_through(store: &dyn Store, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
+        start::through(store, rank, size, settings)
     }
 
     /// Makes a job whose ranks are threads: one communicator for each, in rank order.

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex};
 
 use super::background::Background;
-use crate::messages::{Mailbox, Message, Ticket};
+use crate::messages::{Mailbox, Message, Receipt, Ticket};
 use crate::sync::lock;
 use crate::{Error, Result};
 
@@ -18,7 +18,7 @@ pub(super) type Outcome<R> = Arc<Mutex<Option<Result<R>>>>;
 enum State<R> {
     Refused(Error),
     Job(Arc<Background>, Outcome<R>),
-    Message(Parcel, Box<dyn FnOnce(Box<dyn Any + Send>, usize) -> R + Send>),
+    Message(Parcel, Box<dyn FnOnce(Box<dyn Any + Send>, Receipt) -> R + Send>),
 }
 
 /// A message that is abandoned if it is dropped before its ticket is used.
@@ -61,18 +61,18 @@ impl<R> Request<R> {
     }
 
     /// # Safety
-    /// The buffer of the message that `describe` returns must be borrowed from its argument.
+    /// The buffer of the message that `describe` returns must be valid for as long as its argument lives.
     pub(super) unsafe fn message<B: Send + 'static>(
         mailbox: &Arc<Mailbox>,
         owner: B,
         describe: impl FnOnce(&mut B) -> Message,
-        finish: impl FnOnce(B, usize) -> R + Send + 'static,
+        finish: impl FnOnce(B, Receipt) -> R + Send + 'static,
     ) -> Self {
         let owner = Pinned(Box::into_raw(Box::new(owner)));
         // SAFETY: nothing else touches the value until the operation is over, and the operation owns it.
         let started = unsafe { mailbox.start(describe(&mut *owner.0), Some(Box::new(owner))) };
-        let finish = |owner: Box<dyn Any + Send>, bytes| {
-            finish(owner.downcast::<Pinned<B>>().expect("it is the value given above").into_inner(), bytes)
+        let finish = |owner: Box<dyn Any + Send>, receipt| {
+            finish(owner.downcast::<Pinned<B>>().expect("it is the value given above").into_inner(), receipt)
         };
         Self(started.map_or_else(State::Refused, |ticket| {
             State::Message(Parcel { mailbox: mailbox.clone(), ticket: Some(ticket) }, Box::new(finish))
@@ -94,9 +94,9 @@ impl<R> Request<R> {
             State::Refused(error) => Err(error),
             State::Job(background, outcome) => background.work_until(|_| lock(&outcome).take())?,
             State::Message(mut parcel, finish) => {
-                let (bytes, owner) =
+                let (receipt, owner) =
                     parcel.mailbox.wait(parcel.ticket.take().expect("it is used only here"))?;
-                Ok(finish(owner.expect("a non-blocking message has an owner"), bytes))
+                Ok(finish(owner.expect("a non-blocking message has an owner"), receipt))
             }
         }
     }

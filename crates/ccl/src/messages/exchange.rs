@@ -15,22 +15,55 @@ use crate::shm::Visitor;
 use crate::transport::{Envelope, Progress, Router};
 use crate::{Error, Result};
 
+/// Which way a message goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Display)]
-pub(crate) enum Direction {
+pub enum Direction {
+    /// It is sent.
     #[strum(to_string = "send")]
     Out,
+    /// It is received.
     #[strum(to_string = "recv")]
     In,
 }
 
-/// A send or a receive, as the caller describes it.
-#[derive(Clone, Copy)]
-pub(crate) struct Message {
+/// A send or a receive on a raw address.
+#[derive(Debug, Clone, Copy)]
+pub struct Message {
+    /// Which of the two it is.
     pub direction: Direction,
+    /// The other rank or, for a receive, [`ANY_RANK`](Self::ANY_RANK).
     pub peer: usize,
+    /// A receive takes only messages with its tag.
     pub tag: u32,
+    /// The type of the elements.
     pub dtype: DType,
+    /// A send only reads it.
     pub buffer: *mut u8,
+    /// The size of the buffer.
+    pub bytes: usize,
+}
+
+impl Message {
+    /// Receives from whichever other rank sends first.
+    pub const ANY_RANK: usize = usize::MAX;
+
+    /// The ranks that could be at the other end.
+    pub(super) fn peers(&self, group: &Group) -> impl Iterator<Item = usize> + Clone + use<> {
+        let (ranks, own) = if self.peer == Self::ANY_RANK {
+            (0..group.size(), Some(group.rank))
+        } else {
+            (self.peer..self.peer + 1, None)
+        };
+        ranks.filter(move |&rank| Some(rank) != own)
+    }
+}
+
+/// What a send or a receive has moved.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Receipt {
+    /// The other rank.
+    pub peer: usize,
+    /// The size of the message.
     pub bytes: usize,
 }
 
@@ -98,7 +131,8 @@ impl Operation {
 
     fn wants(&self, sent: &Message) -> bool {
         let Message { direction, peer, tag, .. } = self.message;
-        (self.stage, direction, peer, tag) == (Stage::Open, Direction::In, sent.peer, sent.tag)
+        (self.stage, direction, tag) == (Stage::Open, Direction::In, sent.tag)
+            && [sent.peer, Message::ANY_RANK].contains(&peer)
     }
 }
 
@@ -132,19 +166,21 @@ impl Exchange {
         !self.operations.iter().all(Operation::is_done)
     }
 
-    /// The peers of the operations that are not done.
+    /// The named peers of the operations that are not done.
     pub fn awaited_peers(&self) -> BTreeSet<usize> {
         self.operations
             .iter()
             .filter(|operation| !operation.is_done())
             .map(|operation| operation.message.peer)
+            .filter(|&peer| peer != Message::ANY_RANK)
             .collect()
     }
 
-    /// Uses up the ticket of an operation that is done or cancelled, and returns the bytes that it moved.
-    pub fn collect(&mut self, ticket: Ticket) -> (usize, Keep) {
+    /// Uses up the ticket of an operation that is done or cancelled, and returns what it moved.
+    pub fn collect(&mut self, ticket: Ticket) -> (Receipt, Keep) {
         let operation = self.operations.remove(self.index_of(ticket));
-        (if let Stage::Done(bytes) = operation.stage { bytes } else { 0 }, operation.keep)
+        let bytes = if let Stage::Done(bytes) = operation.stage { bytes } else { 0 };
+        (Receipt { peer: operation.message.peer, bytes }, operation.keep)
     }
 
     /// Stops all operations of a group that has failed here. What a transport cannot give back is leaked.
@@ -175,10 +211,9 @@ impl Exchange {
         let mut moved = self.progress_sends(group)?;
         for index in 0..self.operations.len() {
             let Operation { message, .. } = self.operations[index];
-            if message.direction == Direction::In {
-                moved |= self.take_kept(index)?;
-                moved |=
-                    !self.operations[index].is_done() && self.receive(group, message.peer)? != Progress::Idle;
+            for peer in message.peers(group).filter(|_| message.direction == Direction::In) {
+                moved |= self.take_kept(index, peer)?;
+                moved |= !self.operations[index].is_done() && self.receive(group, peer)? != Progress::Idle;
             }
         }
         Ok(moved)
@@ -215,9 +250,9 @@ impl Exchange {
         Ok(moved)
     }
 
-    /// Gives an open receive the oldest kept message with its tag, unless an earlier receive wants it.
-    fn take_kept(&mut self, index: usize) -> Result<bool> {
-        let receive = self.operations[index].message;
+    /// Gives an open receive a peer's oldest kept message with its tag, unless an earlier receive wants it.
+    fn take_kept(&mut self, index: usize, peer: usize) -> Result<bool> {
+        let receive = Message { peer, ..self.operations[index].message };
         let kept = &mut self.peers.entry(receive.peer).or_default().kept;
         let Some(position) = kept.iter().position(|arrival| arrival.message.tag == receive.tag) else {
             return Ok(false);
@@ -229,7 +264,8 @@ impl Exchange {
         check_fit(&arrival.message, &receive)?;
         // SAFETY: the message fits the buffer, for which `post` vouches.
         unsafe { copy(arrival.message.buffer, receive.buffer, arrival.message.bytes, Stores::Cached) };
-        self.operations[index].stage = Stage::Done(arrival.message.bytes);
+        let operation = &mut self.operations[index];
+        (operation.stage, operation.message.peer) = (Stage::Done(arrival.message.bytes), peer);
         Ok(true)
     }
 
@@ -282,7 +318,7 @@ impl Exchange {
             self.operations.iter_mut().find(|operation| operation.wants(&sent)).filter(|_| !overtakes)
         {
             check_fit(&sent, &operation.message)?;
-            operation.stage = Stage::Moving;
+            (operation.stage, operation.message.peer) = (Stage::Moving, peer);
             return Ok(Arrival {
                 message: Message { buffer: operation.message.buffer, ..sent },
                 owner: Owner::Receive(operation.ticket),

@@ -3,13 +3,13 @@
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::exchange::{Direction, Exchange, Keep, Message, Ticket};
+use super::exchange::{Direction, Exchange, Keep, Message, Receipt, Ticket};
 use crate::group::Group;
-use crate::net::{Vigil, Wait};
-use crate::shm::{Awaited, Patience};
+use crate::net::{Team, Vigil, Wait};
+use crate::shm::{Awaited, NAP, Patience};
 use crate::sync::lock;
 use crate::transport::Progress;
-use crate::{Error, Result};
+use crate::{Error, Result, interrupt};
 
 /// A rank's end of a group, shared by the threads that work for it.
 pub(crate) struct Mailbox {
@@ -44,8 +44,13 @@ impl Mailbox {
     fn admit(&self, messages: &[Message]) -> Result<MutexGuard<'_, State>> {
         let group = &self.group;
         group.birthplace.check()?;
+        let is_any =
+            |message: &Message| (message.direction, message.peer) == (Direction::In, Message::ANY_RANK);
+        if group.size() == 1 && messages.iter().any(is_any) {
+            return Err(group.fail(Error::Invalid("recv: there is no other rank to receive from".into())));
+        }
         if let Some(Message { direction, peer, .. }) =
-            messages.iter().find(|message| message.peer >= group.size())
+            messages.iter().find(|message| message.peer >= group.size() && !is_any(message))
         {
             let last = group.size() - 1;
             return Err(group.fail(Error::Invalid(format!(
@@ -59,15 +64,15 @@ impl Mailbox {
         Ok(lock(&self.state))
     }
 
-    /// Sends and receives the messages, all at once, and returns the bytes that each has moved.
+    /// Sends and receives the messages, all at once, and returns what each has moved.
     ///
     /// # Safety
     /// The buffers must be valid, and left alone, during the call.
-    pub unsafe fn transfer<const N: usize>(&self, messages: [Message; N]) -> Result<[usize; N]> {
+    pub unsafe fn transfer<const N: usize>(&self, messages: [Message; N]) -> Result<[Receipt; N]> {
         let mut state = self.admit(&messages)?;
         // SAFETY: the caller's promise holds until `finish` has collected the operations.
         let tickets = messages.map(|message| unsafe { state.exchange.post(message, None) });
-        Ok(self.finish(state, tickets)?.map(|(bytes, _)| bytes))
+        Ok(self.finish(state, tickets)?.map(|(receipt, _)| receipt))
     }
 
     /// Starts an operation that goes on in the background.
@@ -103,7 +108,7 @@ impl Mailbox {
         self.group.check(u64::MAX).is_err() || lock(&self.state).exchange.unfinished(ticket).is_none()
     }
 
-    pub fn wait(&self, ticket: Ticket) -> Result<(usize, Keep)> {
+    pub fn wait(&self, ticket: Ticket) -> Result<(Receipt, Keep)> {
         self.group.birthplace.check()?;
         self.finish(lock(&self.state), [ticket]).map(|[outcome]| outcome)
     }
@@ -130,7 +135,7 @@ impl Mailbox {
         &self,
         state: MutexGuard<State>,
         tickets: [Ticket; N],
-    ) -> Result<[(usize, Keep); N]> {
+    ) -> Result<[(Receipt, Keep); N]> {
         let unfinished = |exchange: &Exchange| tickets.iter().find_map(|&ticket| exchange.unfinished(ticket));
         let (mut state, outcome) = match self.drive(state, None, unfinished) {
             Ok(state) => (state, Ok(())),
@@ -175,11 +180,14 @@ impl Mailbox {
     fn rest<'a>(
         &'a self,
         stall: &mut Stall<'a>,
-        &Message { direction, peer, tag, .. }: &Message,
+        message @ &Message { direction, peer, tag, .. }: &Message,
         sender: Option<usize>,
         unfinished: impl Fn(&Exchange) -> Option<Message>,
     ) -> Result<()> {
         let group = &self.group;
+        if peer == Message::ANY_RANK {
+            return self.rest_for_anyone(stall, message, unfinished);
+        }
         let awaited = Awaited { rank: peer, to_receive: direction == Direction::Out };
         let during = || format!("{direction} with tag {tag}");
         if group.team.is_some() {
@@ -188,6 +196,7 @@ impl Mailbox {
         let rest =
             || self.rest_for_mail(&mut stall.patience, sender, |exchange| unfinished(exchange).is_none());
         let Some(waited) = self.rest_or_unblock(awaited, rest)? else { return Ok(()) };
+        interrupt::check()?;
         let timeout = || Error::Timeout {
             rank: group.rank,
             missing: vec![self.holding_up(peer)],
@@ -195,6 +204,36 @@ impl Mailbox {
             during: during(),
         };
         group.loss_of(peer).or_else(|| (waited >= group.settings.timeout).then(timeout)).map_or(Ok(()), Err)
+    }
+
+    /// Such a wait names no peer, so no cycle is found through it. It outlasts peers that leave in good order.
+    fn rest_for_anyone(
+        &self,
+        stall: &mut Stall,
+        message: &Message,
+        unfinished: impl Fn(&Exchange) -> Option<Message>,
+    ) -> Result<()> {
+        let group = &self.group;
+        let waited = match &group.team {
+            Some(_) => stall.vigil.sleep(group, || self.wakers()),
+            None => self.rest_for_mail(&mut stall.patience, None, |exchange| unfinished(exchange).is_none()),
+        };
+        let Some(waited) = waited.filter(|&waited| waited >= NAP.min(group.settings.timeout)) else {
+            return Ok(());
+        };
+        interrupt::check()?;
+        let loss = |peer| group.loss_of(group.seat_of(peer)?);
+        let mut losses =
+            message.peers(group).filter_map(loss).chain(group.team.as_ref().and_then(Team::death));
+        let missing: Vec<_> = message.peers(group).filter(|&peer| loss(peer).is_none()).collect();
+        if let Some(loss) = losses.find(|loss| missing.is_empty() || matches!(loss, Error::PeerDied { .. })) {
+            return Err(loss);
+        }
+        if waited < group.settings.timeout {
+            return Ok(());
+        }
+        let during = format!("recv from any rank with tag {}", message.tag);
+        Err(Error::Timeout { rank: group.rank, missing, waited: group.settings.timeout, during })
     }
 
     /// Another thread may take what this one sleeps for, or post something new, so it must poll too.

@@ -3,5 +3,6 @@
 mod exchange;
 mod mailbox;
 
-pub(crate) use exchange::{Direction, Message, Ticket};
+pub(crate) use exchange::Ticket;
+pub use exchange::{Direction, Message, Receipt};
 pub(crate) use mailbox::Mailbox;

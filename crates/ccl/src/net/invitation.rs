@@ -36,10 +36,19 @@ pub(crate) struct Invitation {
 
 /// What rank 0 passes round.
 #[derive(Serialize, Deserialize)]
-struct Card {
-    addresses: Vec<IpAddr>,
-    port: u16,
-    secret: [u8; 32],
+pub(super) struct Card {
+    pub addresses: Vec<IpAddr>,
+    pub port: u16,
+    pub secret: [u8; 32],
+}
+
+impl Card {
+    pub fn invitation(self, listener: Option<TcpListener>) -> Invitation {
+        // Whoever can read the launcher's channel has the card, but not this.
+        let key = Key::new(&self.secret).derive(&secret::from_environment().unwrap_or_default());
+        let candidates = self.addresses.iter().map(|ip| (ip.to_string(), self.port)).collect();
+        Invitation { listener, candidates, key, posted: None }
+    }
 }
 
 /// A card with some dozens of addresses fits.
@@ -90,6 +99,7 @@ impl Invitation {
                         waited: settings.timeout,
                         during: "start-up".into(),
                     },
+                    ErrorKind::Interrupted => Error::Interrupted,
                     _ => Error::Start(format!("cannot use torchrun's store at {host}:{port}: {error}")),
                 };
                 let mut entry =
@@ -116,7 +126,7 @@ impl Invitation {
     }
 
     /// Rank 0 listens on a free port and makes up a secret, and `share` gives its card to the others.
-    fn passed_round(
+    pub fn passed_round(
         leads: bool,
         only: Option<IpAddr>,
         likeliest: Option<IpAddr>,
@@ -142,15 +152,8 @@ impl Invitation {
         let mut card = card.unwrap_or_default();
         card.resize(CARD_BYTES, b' ');
         share(&mut card)?;
-        let Card { addresses, port, secret } = serde_json::from_slice(&card)
+        let card: Card = serde_json::from_slice(&card)
             .map_err(|_| Error::Start("rank 0's address arrived garbled".into()))?;
-        // Whoever can read the launcher's channel has the card, but not this.
-        let key = Key::new(&secret).derive(&secret::from_environment().unwrap_or_default());
-        Ok(Self {
-            listener,
-            candidates: addresses.iter().map(|ip| (ip.to_string(), port)).collect(),
-            key,
-            posted: None,
-        })
+        Ok(card.invitation(listener))
     }
 }

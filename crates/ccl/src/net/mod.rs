@@ -4,6 +4,7 @@
 mod carrier;
 mod handshake;
 mod invitation;
+mod job_id;
 mod node;
 mod rendezvous;
 mod secret;
@@ -17,8 +18,9 @@ pub(crate) use carrier::{Equipment, mpi_candidates, rdma_ports};
 pub use carrier::{TransportKind, open_mpi};
 pub(crate) use handshake::random;
 pub(crate) use invitation::{Invitation, Venue};
+pub use job_id::JobId;
 pub(crate) use node::{Node, SharedWorker, WORLD};
-pub(crate) use rendezvous::{interfaces, meet};
+pub(crate) use rendezvous::{host_identity, interfaces, meet};
 pub(crate) use secret::key_file;
 pub(crate) use team::{Team, broken, vendor_failed};
 pub(crate) use vigil::{Vigil, Wait};

@@ -58,7 +58,12 @@ impl Runner {
     ) -> Result<T> {
         let (sender, receiver) = mpsc::channel();
         self.handle.spawn(async move { _ = sender.send(work.await) });
-        receiver.recv().map_err(Error::system("run the network"))?
+        loop {
+            match receiver.recv_timeout(crate::shm::NAP) {
+                Err(mpsc::RecvTimeoutError::Timeout) => crate::interrupt::check()?,
+                outcome => return outcome.map_err(Error::system("run the network"))?,
+            }
+        }
     }
 }
 

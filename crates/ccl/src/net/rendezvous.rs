@@ -54,7 +54,7 @@ fn boot_id() -> String {
 
 /// Ranks can share memory if they have one kernel, one user and, to find each other, one network
 /// namespace. Host names prove nothing.
-fn host_identity(settings: &Settings) -> String {
+pub(crate) fn host_identity(settings: &Settings) -> String {
     let namespace = std::fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino());
     format!(
         "{} {namespace} {} {}",

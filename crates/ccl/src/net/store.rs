@@ -55,6 +55,7 @@ impl Entry {
             if began.elapsed() > self.timeout {
                 return Err(ErrorKind::TimedOut.into());
             }
+            crate::interrupt::check().map_err(|_| ErrorKind::Interrupted)?;
             std::thread::sleep(
                 (began.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(250)),
             );

@@ -18,7 +18,7 @@ use crate::messages::Mailbox;
 use crate::protocol::frames::Frame;
 use crate::shm::{Awaited, NAP, YIELDING};
 use crate::transport::Wakers;
-use crate::{Error, Result};
+use crate::{Error, Result, interrupt};
 
 /// A stall this long is not data in flight, so news of a death or of a later call's failure ends it.
 const SETTLED: Duration = Duration::from_millis(300);
@@ -89,6 +89,9 @@ impl<'a> Vigil<'a> {
                 *self = Self::default();
                 return Ok(());
             }
+        }
+        if waited >= NAP {
+            interrupt::check()?;
         }
         if waited >= SETTLED {
             group.check(u64::MAX)?;

@@ -11,7 +11,7 @@ use crate::group::Group;
 use crate::messages::Mailbox;
 use crate::protocol::bell::Bell;
 use crate::protocol::frames::{Board, Frame, Header, Signature};
-use crate::{Error, Result};
+use crate::{Error, Result, interrupt};
 
 const SPINS: u32 = 300;
 /// Waking a sleeper takes tens of microseconds, which should stay small beside the wait.
@@ -161,6 +161,7 @@ impl Mailbox {
         if ready() {
             return Ok(());
         }
+        interrupt::check()?;
         // A failure in a later frame lets this one finish, but not at any price.
         if waited > 4 * NAP {
             group.check(u64::MAX)?;

@@ -2,8 +2,11 @@
 
 mod launcher;
 mod rendezvous;
+mod store;
 
 pub use launcher::{Launcher, Placement};
+pub use store::Store;
+pub(crate) use store::through;
 
 use rustix::process::{PTracer, Resource, Rlimit, getpid, getppid, getrlimit, set_ptracer, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -71,14 +74,24 @@ pub(crate) fn threads(size: usize, settings: &Settings) -> Result<Vec<Communicat
     (0..size).map(join).collect()
 }
 
-pub(crate) fn process(placement: &Placement, settings: &Settings) -> Result<Communicator> {
-    let Placement { rank, size, .. } = *placement;
+fn check_place(rank: usize, size: usize) -> Result<()> {
     check_size(size, tutti_schedule::limits::RANKS, "in a job")?;
     if rank >= size {
         return Err(Error::Invalid(format!("rank {rank} is out of range: ranks are 0 to {}", size - 1)));
     }
+    Ok(())
+}
+
+/// An invitation takes the place of the placement's venue.
+pub(crate) fn process(
+    placement: &Placement,
+    settings: &Settings,
+    invitation: Option<Invitation>,
+) -> Result<Communicator> {
+    let Placement { rank, size, .. } = *placement;
+    check_place(rank, size)?;
     allow_descriptors(size);
-    let comm = if placement.venue == Venue::Here || size == 1 {
+    let comm = if placement.venue == Venue::Here && invitation.is_none() || size == 1 {
         let comm = on_this_host(placement, settings)?;
         let wants_network =
             settings.transport.is_some_and(|kind| kind != TransportKind::Shm) || settings.host.is_some();
@@ -89,7 +102,11 @@ pub(crate) fn process(placement: &Placement, settings: &Settings) -> Result<Comm
             comm
         }
     } else {
-        across_hosts(placement, settings, Invitation::new(placement, settings)?)?
+        across_hosts(
+            placement,
+            settings,
+            invitation.map_or_else(|| Invitation::new(placement, settings), Ok)?,
+        )?
     };
     comm.group().log(|| {
         format!(

@@ -18,8 +18,8 @@ use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 
 use super::{Placement, RELEASE, check_hello};
-use crate::shm::{Extent, JobMemory, Layout};
-use crate::{Error, Result};
+use crate::shm::{Extent, JobMemory, Layout, NAP};
+use crate::{Error, Result, interrupt};
 
 #[derive(Serialize, Deserialize)]
 enum Note {
@@ -80,14 +80,15 @@ fn readable<'a>(
     sockets: impl Iterator<Item = &'a OwnedFd>,
     began: Instant,
     timeout: Duration,
-) -> Option<Vec<bool>> {
+) -> Result<Option<Vec<bool>>> {
     let mut polled: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
-    loop {
-        let left = timeout.checked_sub(began.elapsed())?;
-        if poll(&mut polled, left.try_into().ok().as_ref()).is_ok_and(|ready| ready > 0) {
-            return Some(polled.iter().map(|socket| !socket.revents().is_empty()).collect());
+    while let Some(left) = timeout.checked_sub(began.elapsed()) {
+        if poll(&mut polled, left.min(NAP).try_into().ok().as_ref()).is_ok_and(|ready| ready > 0) {
+            return Ok(Some(polled.iter().map(|socket| !socket.revents().is_empty()).collect()));
         }
+        interrupt::check()?;
     }
+    Ok(None)
 }
 
 struct Guest {
@@ -136,7 +137,7 @@ fn admit_all(
     let began = Instant::now();
     while guests.iter().filter(|guest| guest.ready).count() + 1 < placement.size {
         let sockets = guests.iter().map(|guest| &guest.connection).chain([listener]);
-        let Some(active) = readable(sockets, began, timeout) else {
+        let Some(active) = readable(sockets, began, timeout)? else {
             let came = |rank: &usize| guests.iter().any(|guest| guest.ready && guest.rank == Some(*rank));
             let missing = (1..placement.size).filter(|rank| !came(rank)).collect();
             return Err(Error::Timeout { rank: 0, missing, waited: timeout, during: "start-up".into() });
@@ -182,6 +183,7 @@ fn visit(
                 return Err(timed_out());
             }
             Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => {
+                interrupt::check()?;
                 std::thread::sleep(
                     (began.elapsed() / 8).clamp(Duration::from_micros(200), Duration::from_millis(50)),
                 );
@@ -193,7 +195,7 @@ fn visit(
     let (began, patience) = (Instant::now(), timeout.saturating_add(Duration::from_millis(500)));
     let ask = |note: Note| {
         send(&connection, &note, &[]);
-        readable([&connection].into_iter(), began, patience).ok_or_else(timed_out)?;
+        readable([&connection].into_iter(), began, patience)?.ok_or_else(timed_out)?;
         match receive(&connection).ok_or(Error::PeerDied { rank: 0 })? {
             (Note::Failed(error), _) => Err(error),
             answer => Ok(answer),

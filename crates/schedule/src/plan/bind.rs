@@ -74,6 +74,35 @@ impl Counts<'_> {
     }
 }
 
+/// [`Counts`] that own their list.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum OwnedCounts {
+    /// The same for all blocks.
+    Even(usize),
+    /// One count for each block id.
+    Uneven(Vec<usize>),
+}
+
+impl OwnedCounts {
+    /// Changes each of the counts.
+    #[inline]
+    pub fn map(counts: Counts, change: impl Fn(usize) -> usize) -> Self {
+        match counts {
+            Counts::Even(count) => Self::Even(change(count)),
+            Counts::Uneven(counts) => Self::Uneven(counts.iter().copied().map(change).collect()),
+        }
+    }
+
+    /// Borrows them.
+    #[inline]
+    pub fn get(&self) -> Counts<'_> {
+        match self {
+            Self::Even(count) => Counts::Even(*count),
+            Self::Uneven(counts) => Counts::Uneven(counts),
+        }
+    }
+}
+
 /// The sizes that an executor works with, in bytes. They must be the same on all ranks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Geometry {

@@ -19,7 +19,7 @@ pub mod relay;
 mod shelf;
 
 pub use crate::flow::Piece;
-pub use bind::{Counts, Cut, Geometry, Instruction, Operand, Pass, Program};
+pub use bind::{Counts, Cut, Geometry, Instruction, Operand, OwnedCounts, Pass, Program};
 pub use shelf::{Half, Kept, Shelf};
 
 use crate::Collective;
