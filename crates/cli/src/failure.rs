@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 use std::io::Write;
-use std::process::ExitCode;
 
 pub const NEGATIVE: u8 = 1;
 pub const USAGE: u8 = 2;
@@ -44,9 +43,9 @@ impl Failure {
         Self::silent(self.status)
     }
 
-    pub fn report(self) -> ExitCode {
+    pub fn report(self) -> u8 {
         self.message.inspect(|message| tell(message));
-        ExitCode::from(self.status)
+        self.status
     }
 }
 

@@ -16,7 +16,8 @@ mod schedules;
 mod simulate;
 mod synth;
 
-use std::process::ExitCode;
+use std::ffi::OsString;
+use std::sync::OnceLock;
 
 use clap::{Parser, Subcommand};
 
@@ -69,8 +70,25 @@ enum Format {
     Json,
 }
 
-fn main() -> ExitCode {
-    run().map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+/// How this process was started.
+struct Invocation {
+    /// The words that start the command again.
+    program: Vec<OsString>,
+    /// The name that it was called by, and its arguments.
+    words: Vec<OsString>,
+}
+
+static INVOCATION: OnceLock<Invocation> = OnceLock::new();
+
+fn invocation() -> &'static Invocation {
+    INVOCATION.get().expect("`main` has set it")
+}
+
+/// Runs the command line `words`, once in a process, and returns its exit status. `program` are the words that
+/// start the command in another process.
+pub fn main(program: Vec<OsString>, words: Vec<OsString>) -> u8 {
+    INVOCATION.get_or_init(|| Invocation { program, words });
+    run().map_or_else(failure::Failure::report, |()| 0)
 }
 
 fn run() -> failure::Result {

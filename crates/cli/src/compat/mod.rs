@@ -55,7 +55,7 @@ fn tool_called(name: &OsString) -> Option<Vec<OsString>> {
 
 /// This process's command line. Through a link with a tool's name, it is that of `tutti compat`.
 pub fn command_line() -> Vec<OsString> {
-    let mut words: Vec<_> = std::env::args_os().collect();
+    let mut words = crate::invocation().words.clone();
     if words.get(1).is_some_and(|word| word == "compat") {
         words.get(2).and_then(tool_called).map(|tool| words.splice(2..3, tool).count());
     } else if let Some(tool) = words.first().and_then(tool_called) {

@@ -201,7 +201,7 @@ impl Job {
     /// Runs this very command line again, once for each rank. MPI's ranks must come from its own launcher.
     fn start_processes(&self, ranks: usize, uses_mpi: bool) -> Result {
         let mut command = compat::command_line();
-        command[0] = std::env::current_exe()?.into();
+        command.splice(..1, crate::invocation().program.clone());
         let variables = |index: usize| {
             let of_part = self.part.iter().flat_map(|Part { first_rank, world_size, address }| {
                 let [rank, size] = [first_rank + index, *world_size].map(|number| number.to_string());

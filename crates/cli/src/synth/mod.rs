@@ -14,9 +14,6 @@ use crate::failure::{Failure, NEGATIVE, OUT_OF_TIME, Result, tell};
 use crate::{Format, files, named};
 use answer::Answer;
 
-/// The exact search is the default up to so many ranks.
-const EXACT_RANKS: usize = 32;
-
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("question").args(["steps", "pareto", "least_steps", "heuristic"]))]
 pub struct Arguments {
@@ -160,7 +157,7 @@ impl Arguments {
             let front = problem.pareto(most_chunks, &control)?;
             answer.front(&front, most_chunks);
             self.output.iter().try_for_each(|path| write_front(path, &front, &problem, &answer.title))?;
-        } else if self.heuristic || topology.nodes() > EXACT_RANKS && !self.least_steps {
+        } else if self.heuristic || !problem.suits_exact_search() && !self.least_steps {
             answer.heuristic(solution.insert(problem.heuristic(self.chunks, &control)?));
         } else {
             let best = problem.least_steps(chunks, &control)?;

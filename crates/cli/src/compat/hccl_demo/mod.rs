@@ -200,7 +200,7 @@ impl Words {
         } else if starts_mpirun {
             own.splice(..0, ["compat".into(), "hccl-demo".into()]);
             let words = |words: Vec<String>| words.into_iter().map(OsString::from);
-            return mpirun(words(rest).chain([std::env::current_exe()?.into()]).chain(words(own)));
+            return mpirun(words(rest).chain(crate::invocation().program.clone()).chain(words(own)));
         }
         let job = arguments
             .job()
