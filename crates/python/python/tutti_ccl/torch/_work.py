@@ -1,0 +1,178 @@
+"""One call of torch.distributed: its tensors as Tutti takes them, and the wait for it."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from tutti_ccl._native import Calls, Communicator, Request
+
+# A future's callback may wait for a later future, as PowerSGD's do, so each that is pending has a thread.
+_COMPLETERS = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="tutti-future")
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
+        # The result of a functional collective has no memory of its own.
+        tensor = tensor.trigger_wait()
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+class Work(dist.Work):
+    """The calls are made within `with`, through `calls`, and each one's outcome is given to `track`."""
+
+    _future: "Future[list[Tensor]] | None" = None
+    _stream: torch.cuda.Stream | None = None
+    _copied: torch.cuda.Event | None = None
+    _source = -1
+
+    def __init__(self, comm: Communicator, device: torch.device, is_async: bool) -> None:
+        super().__init__()
+        self._comm, self._is_async = comm, is_async
+        self.calls: Calls[Any, Any] = comm.nonblocking if is_async else comm
+        if device.type == "cuda":
+            self._stream = torch.cuda.current_stream(device)
+            self.calls = self.calls.on_stream(self._stream.cuda_stream)
+        self.outputs: list[Tensor] = []
+        self._used: list[Tensor] = []
+        self._requests: list[Request[Any]] = []
+        # Outputs that are not dense, each with its stand-in.
+        self._detours: list[tuple[Tensor, Tensor]] = []
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            # The other ranks would wait for this call.
+            self._comm.abort(str(error))
+        elif self._detours and not self._is_async:
+            self._copy_back(self._stream)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """An input, in dense memory."""
+        tensor = _plain(tensor)
+        self._used.append(tensor if _is_dense(tensor) else tensor.resolve_conj().resolve_neg().contiguous())
+        return self._used[-1]
+
+    def write(self, tensor: Tensor) -> Tensor:
+        """An output, in dense memory that has its values."""
+        self.outputs.append(tensor)
+        tensor = _plain(tensor)
+        dense = self.read(tensor)
+        if dense is not tensor:
+            self._detours.append((tensor, dense))
+        return dense
+
+    def track(self, request: Request[Any] | None) -> None:
+        if request is not None:
+            self._requests.append(request)
+
+    def _copy_back(self, stream: torch.cuda.Stream | None) -> None:
+        with self._lock, torch.inference_mode():
+            while self._detours:
+                tensor, dense = self._detours[-1]
+                tensor.copy_(dense)
+                if stream is not None:
+                    self._copied = stream.record_event()
+                self._detours.pop()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """For CUDA tensors, makes the current stream wait."""
+        deadline = time.monotonic() + timeout.total_seconds() if timeout and timeout > timedelta() else None
+        stream = self._stream and torch.cuda.current_stream(self._stream.device)
+        for request in self._requests:
+            left = None if deadline is None else max(deadline - time.monotonic(), 0)
+            if received := request.wait(left, stream=stream and stream.cuda_stream):
+                self._source = received[0]
+        if stream is not None and self._stream is not None and stream != self._stream:
+            if not self._is_async:
+                stream.wait_stream(self._stream)
+            for tensor in self._used:
+                tensor.record_stream(stream)
+        if self._detours:
+            self._copy_back(stream)
+        if stream is not None and self._copied is not None:
+            stream.wait_event(self._copied)
+        return True
+
+    def is_completed(self) -> bool:
+        if not all(request.done() for request in self._requests):
+            return False
+        self._failure()
+        return True
+
+    def _failure(self) -> Exception | None:
+        try:
+            self.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def exception(self) -> Exception | None:
+        return self._failure() if self.is_completed() else None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def result(self) -> list[Tensor]:
+        return self.outputs
+
+    def _source_rank(self) -> int:
+        return self._source
+
+    source_rank = _source_rank
+
+    def get_future(self) -> "Future[list[Tensor]]":
+        if self._future is not None:
+            return self._future
+        failures: list[Exception | None] = []
+
+        # A future takes an exception only from a callback. What `set_exception` stores, C++ takes for tensors.
+        def conclude(done: "Future[list[Tensor]]") -> list[Tensor]:
+            if failures[0] is not None:
+                raise failures[0]
+            return done.value()
+
+        def complete() -> None:
+            # A stream of its own, so that only those who wait for the future wait for the call.
+            with torch.cuda.stream(torch.cuda.Stream(self._stream.device)) if self._stream else nullcontext():
+                failures.append(self._failure())
+                over.set_result(self.outputs)
+
+        over: Future[list[Tensor]] = Future(devices=self._stream and [self._stream.device])
+        self._future = over.then(conclude)
+        if self._requests:
+            _COMPLETERS.submit(complete)
+        else:
+            complete()
+        return self._future
+
+
+class Batch(dist.Work):
+    """The calls between the start and the end of coalescing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parts: list[Work] = []
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(part.wait(timeout) for part in self.parts)
+
+    def is_completed(self) -> bool:
+        return all(part.is_completed() for part in self.parts)
