@@ -51,8 +51,9 @@ def build() -> Path:
     return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/tutti"
 
 
-def bench(peer: Peer, prefix: Path, options: argparse.Namespace, flags: list[str]) -> list[dict[str, Any]]:
-    crowded = options.ranks > len(os.sched_getaffinity(0))
+def mpirun(peer: Peer, prefix: Path, ranks: int) -> tuple[list[str], dict[str, str]]:
+    """The words that start a program on so many ranks, and their environment."""
+    crowded = ranks > len(os.sched_getaffinity(0))
     if peer.name.startswith("openmpi"):
         placement = ["--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"] if crowded else ["--bind-to", "core"]
     else:
@@ -65,7 +66,11 @@ def bench(peer: Peer, prefix: Path, options: argparse.Namespace, flags: list[str
         "PATH": f"{prefix}/bin:{os.environ['PATH']}",
         "LD_LIBRARY_PATH": f"{prefix}/lib",
     }
-    command = [str(prefix / "bin/mpirun"), *peer.flags, *placement, "-n", str(options.ranks)]
+    return [str(prefix / "bin/mpirun"), *peer.flags, *placement, "-n", str(ranks)], environment
+
+
+def bench(peer: Peer, prefix: Path, options: argparse.Namespace, flags: list[str]) -> list[dict[str, Any]]:
+    command, environment = mpirun(peer, prefix, options.ranks)
     command += [str(options.tutti), "bench", options.collectives, "--backend", "tutti,mpi", "--format", "json"]
     command += ["--sizes", options.sizes, "--dtype", options.dtype, *flags]
     command += ["--late", options.late] if options.late else []

@@ -14,16 +14,22 @@ import torch
 import torch.distributed as dist
 
 
-def prepare(collective: str, size: int) -> Callable[[], object]:
+def prepare(collective: str, size: int, group: dist.ProcessGroup | None = None) -> Callable[[], object]:
     ranks = dist.get_world_size()
     block = max(size // 4 // ranks, 1)
     whole, other, part = torch.zeros(block * ranks), torch.zeros(block * ranks), torch.zeros(block)
+    blocks = [torch.zeros(block) for _ in range(ranks)]
+    at_root = blocks if dist.get_rank() == 0 else None
     calls: dict[str, Callable[[], object]] = {
-        "allreduce": lambda: dist.all_reduce(whole),
-        "broadcast": lambda: dist.broadcast(whole, 0),
-        "allgather": lambda: dist.all_gather_into_tensor(whole, part),
-        "reduce_scatter": lambda: dist.reduce_scatter_tensor(part, whole),
-        "alltoall": lambda: dist.all_to_all_single(other, whole),
+        "allreduce": lambda: dist.all_reduce(whole, group=group),
+        "broadcast": lambda: dist.broadcast(whole, 0, group),
+        "allgather": lambda: dist.all_gather_into_tensor(whole, part, group),
+        "reduce_scatter": lambda: dist.reduce_scatter_tensor(part, whole, group=group),
+        "alltoall": lambda: dist.all_to_all_single(other, whole, group=group),
+        "allgather_list": lambda: dist.all_gather(blocks, part, group),
+        "reduce": lambda: dist.reduce(whole, 0, group=group),
+        "gather": lambda: dist.gather(part, at_root, 0, group),
+        "scatter": lambda: dist.scatter(part, at_root, 0, group),
     }
     return calls[collective]
 

@@ -25,6 +25,9 @@ static void processes_meet_by_id(int apart) {
     OK(tuttiCommInitRank(&comm, 3, id, rank));
     OK(tuttiCommLocalRank(comm, &local));
     OK(sum(&total, 1, comm));
+    OK(sum(NULL, 0, comm));
+    OK(tuttiSend(NULL, 0, tuttiInt32, (rank + 1) % 3, comm, TUTTI_HOST));
+    OK(tuttiRecv(NULL, 0, tuttiInt32, (rank + 2) % 3, comm, TUTTI_HOST));
     EXPECT(total == 3 && local == rank - (apart && rank));
     if (rank == 2) {
       for (int peer = 0; peer < 2; peer++) OK(tuttiRecv(data, 1, tuttiInt32, peer, comm, TUTTI_HOST));

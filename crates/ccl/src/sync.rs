@@ -20,3 +20,11 @@ pub(crate) fn futex_wake(word: &AtomicU32) {
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// Waits for a thread that has been told to end and has no work. Until it does, it keeps the rank in its job,
+/// and a process that exits meanwhile would seem to have died.
+pub(crate) fn see_out(thread: Option<std::thread::JoinHandle<()>>) {
+    _ = thread
+        .filter(|thread| thread.thread().id() != std::thread::current().id())
+        .map(|thread| thread.join());
+}

@@ -116,6 +116,13 @@ fn item_of_dlpack(DLDataType { code, bits, lanes }: DLDataType) -> PyResult<Item
     Ok(item.unwrap_or(Item::Opaque(bytes)))
 }
 
+/// The stride of an axis with one element means nothing.
+fn is_contiguous(shape: &[i64], strides: &[i64]) -> bool {
+    let mut axes = shape.iter().zip(strides).rev();
+    axes.try_fold(1, |step, (&extent, &stride)| (extent == 1 || stride == step).then(|| step * extent))
+        .is_some()
+}
+
 fn not_contiguous() -> PyErr {
     invalid(
         "the array is strided or transposed; pass a C-contiguous one, as numpy.ascontiguousarray or Tensor.contiguous gives",
@@ -179,7 +186,7 @@ impl Array {
         let imported = request.import(device.map(|_| &consumer as &dyn DlpackStream), None)?;
         let tensor = imported.validate().map_err(invalid)?;
         let (item, len) = (item_of_dlpack(tensor.dtype())?, tensor.num_elements());
-        if len > 0 && !tensor.is_compact().map_err(invalid)? {
+        if len > 0 && tensor.strides().is_some_and(|strides| !is_contiguous(tensor.shape(), strides)) {
             return Err(not_contiguous());
         }
         // PyTorch exports the memory of such a view as it is.

@@ -21,7 +21,12 @@ pub fn is_interrupted() -> bool {
     let outer = IN_HANDLER.replace(true);
     let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
     IN_HANDLER.set(outer);
-    raised.map(|error| RAISED.set(Some(error))).is_some()
+    raised.map(keep_for_the_wait).is_some()
+}
+
+/// Makes this the exception of the wait that the thread is in.
+pub fn keep_for_the_wait(raised: PyErr) {
+    RAISED.set(Some(raised));
 }
 
 /// Whether the caller is a handler, within a wait of this same thread.

@@ -8,8 +8,10 @@ pub struct Store(pub Py<PyAny>);
 
 impl Store {
     fn ask<T>(&self, question: impl FnOnce(&Bound<PyAny>) -> PyResult<T>) -> Result<T> {
-        Python::attach(|py| {
-            question(self.0.bind(py)).map_err(|error| Error::Start(format!("the store has failed: {error}")))
+        Python::attach(|py| question(self.0.bind(py))).map_err(|raised| {
+            // The caller gets it as it is, be it the store's own or a signal handler's.
+            crate::signals::keep_for_the_wait(raised);
+            Error::Interrupted
         })
     }
 }

@@ -5,13 +5,14 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
 
 use super::request::Outcome;
 use super::{Communicator, Request};
 use crate::engine::Engine;
 use crate::messages::Mailbox;
 use crate::shm::NAP;
-use crate::sync::lock;
+use crate::sync::{lock, see_out};
 use crate::{Element, Error, Op, Result, interrupt};
 
 /// Runs the caller's closure, and returns the step that publishes its outcome.
@@ -30,6 +31,7 @@ pub(super) struct Queue {
     engine: Option<Box<Engine>>,
     running: bool,
     closed: bool,
+    worker: Option<JoinHandle<()>>,
 }
 
 /// # Non-blocking calls
@@ -127,11 +129,13 @@ impl Background {
         mailbox.group.check_threads()?;
         let background = Arc::new(Self { mailbox, queue: Mutex::default(), changed: Condvar::new() });
         let worker = background.clone();
-        let serve = move || worker.work_until(|queue| (queue.closed && queue.jobs.is_empty()).then_some(()));
-        std::thread::Builder::new()
+        let serve =
+            move || _ = worker.work_until(|queue| (queue.closed && queue.jobs.is_empty()).then_some(()));
+        let thread = std::thread::Builder::new()
             .name("tutti-worker".into())
             .spawn(serve)
             .map_err(Error::system("start a thread"))?;
+        lock(&background.queue).worker = Some(thread);
         Ok(background)
     }
 
@@ -193,6 +197,9 @@ impl Background {
         let mut queue = lock(&self.queue);
         queue.closed = true;
         self.changed.notify_all();
-        queue.running || !queue.jobs.is_empty()
+        let (is_busy, worker) = (queue.running || !queue.jobs.is_empty(), queue.worker.take());
+        drop(queue);
+        see_out(worker.filter(|_| !is_busy));
+        is_busy
     }
 }

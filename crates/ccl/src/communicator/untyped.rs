@@ -6,6 +6,20 @@ use crate::messages::{Message, Receipt};
 use crate::offload::Offload;
 use crate::{RawBuffers, RawCall, Result};
 
+/// An empty buffer may have any address, but slices are made of it.
+#[inline]
+fn pointer(address: u64, len: usize) -> *mut u8 {
+    if len == 0 {
+        std::ptr::dangling_mut::<u64>().cast()
+    } else {
+        std::ptr::with_exposed_provenance_mut(address as usize)
+    }
+}
+
+fn sliceable(message: Message) -> Message {
+    Message { buffer: pointer(message.buffer.expose_provenance() as u64, message.bytes), ..message }
+}
+
 /// # Calls on raw addresses
 impl Communicator {
     /// Runs any collective.
@@ -17,8 +31,8 @@ impl Communicator {
         let counts = call.counts;
         let (call, _, located) =
             Offload(self).examine(call, buffers).map_err(|error| self.refuse(error.to_string()))?;
-        let [input, output] =
-            located.addresses.map(|address| std::ptr::with_exposed_provenance_mut(address as usize));
+        let ([input, output], (inputs, outputs)) = (located.addresses, located.lengths);
+        let (input, output) = (pointer(input, inputs), pointer(output, outputs));
         let buffers = Buffers {
             input,
             output,
@@ -36,7 +50,7 @@ impl Communicator {
     /// Their buffers must be valid, and left alone, during the call.
     pub unsafe fn transfer_raw<const N: usize>(&self, messages: [Message; N]) -> Result<[Receipt; N]> {
         // SAFETY: the caller's promise.
-        unsafe { self.mailbox.transfer(messages) }
+        unsafe { self.mailbox.transfer(messages.map(sliceable)) }
     }
 
     /// Starts a message that goes on in the background. The request gives `owner` back.
@@ -45,6 +59,8 @@ impl Communicator {
     /// The buffer must be valid for as long as `owner` lives, and left alone until the message is through.
     pub unsafe fn start_raw<B: Send + 'static>(&self, message: Message, owner: B) -> Request<(B, Receipt)> {
         // SAFETY: the caller's promise.
-        unsafe { Request::message(&self.mailbox, owner, |_| message, |owner, receipt| (owner, receipt)) }
+        unsafe {
+            Request::message(&self.mailbox, owner, |_| sliceable(message), |owner, receipt| (owner, receipt))
+        }
     }
 }

@@ -213,7 +213,10 @@ impl Exchange {
             let Operation { message, .. } = self.operations[index];
             for peer in message.peers(group).filter(|_| message.direction == Direction::In) {
                 moved |= self.take_kept(index, peer)?;
-                moved |= !self.operations[index].is_done() && self.receive(group, peer)? != Progress::Idle;
+                // A receive from any rank is not harmed by one that has left.
+                moved |= !self.operations[index].is_done()
+                    && (message.peer == peer || self.router.to(group, peer).may_have_mail(group, peer)?)
+                    && self.receive(group, peer)? != Progress::Idle;
             }
         }
         Ok(moved)

@@ -1,13 +1,14 @@
 //! Waits for tagged messages, on the caller's thread or, for non-blocking ones, on a courier thread.
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::exchange::{Direction, Exchange, Keep, Message, Receipt, Ticket};
 use crate::group::Group;
 use crate::net::{Team, Vigil, Wait};
 use crate::shm::{Awaited, NAP, Patience};
-use crate::sync::lock;
+use crate::sync::{lock, see_out};
 use crate::transport::Progress;
 use crate::{Error, Result, interrupt};
 
@@ -21,7 +22,7 @@ pub(crate) struct Mailbox {
 
 struct State {
     exchange: Exchange,
-    has_courier: bool,
+    courier: Option<JoinHandle<()>>,
     closed: bool,
 }
 
@@ -36,7 +37,7 @@ struct Stall<'a> {
 
 impl Mailbox {
     pub fn new(group: Group) -> Arc<Self> {
-        let state = State { exchange: Exchange::new(&group), has_courier: false, closed: false };
+        let state = State { exchange: Exchange::new(&group), courier: None, closed: false };
         Arc::new(Self { group, state: Mutex::new(state), courier_bell: Condvar::new() })
     }
 
@@ -81,15 +82,15 @@ impl Mailbox {
     /// The buffer must be owned by `keep`.
     pub unsafe fn start(self: &Arc<Self>, message: Message, keep: Keep) -> Result<Ticket> {
         let (group, mut state) = (&self.group, self.admit(&[message])?);
-        if !state.has_courier {
+        if state.courier.is_none() {
             let mailbox = self.clone();
             let spawn =
                 || std::thread::Builder::new().name("tutti-courier".into()).spawn(move || mailbox.serve());
-            group
+            let courier = group
                 .check_threads()
                 .and_then(|()| spawn().map_err(Error::system("start a thread")))
                 .map_err(|error| group.fail(error))?;
-            state.has_courier = true;
+            state.courier = Some(courier);
         }
         // SAFETY: the operation holds on to `keep`.
         let ticket = unsafe { state.exchange.post(message, keep) };
@@ -128,7 +129,11 @@ impl Mailbox {
         let mut state = lock(&self.state);
         state.closed = true;
         self.courier_bell.notify_one();
-        state.exchange.is_busy()
+        let (is_busy, courier) = (state.exchange.is_busy(), state.courier.take());
+        drop(state);
+        self.group.layout.desk(self.group.seat).mail.ring();
+        see_out(courier.filter(|_| !is_busy));
+        is_busy
     }
 
     fn finish<const N: usize>(
@@ -240,7 +245,7 @@ impl Mailbox {
     fn wakers(&self) -> crate::transport::Wakers {
         let mut state = lock(&self.state);
         let mut wakers = state.exchange.router.wakers();
-        wakers.must_poll |= state.has_courier;
+        wakers.must_poll |= state.courier.is_some();
         wakers
     }
 

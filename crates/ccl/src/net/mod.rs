@@ -22,5 +22,6 @@ pub use job_id::JobId;
 pub(crate) use node::{Node, SharedWorker, WORLD};
 pub(crate) use rendezvous::{host_identity, interfaces, meet};
 pub(crate) use secret::key_file;
+pub(crate) use service::means_gone;
 pub(crate) use team::{Team, broken, vendor_failed};
 pub(crate) use vigil::{Vigil, Wait};

@@ -30,7 +30,7 @@ pub(super) enum Request {
 }
 
 /// Whether an error shows that the process at the other end is no longer there.
-pub(super) fn means_gone(error: &std::io::Error) -> bool {
+pub(crate) fn means_gone(error: &std::io::Error) -> bool {
     use ErrorKind::*;
     matches!(
         error.kind(),

@@ -27,6 +27,11 @@ pub(super) trait Wire: Send {
     /// The largest payload that is worth copying into a batch.
     const INLINE: usize;
 
+    /// False if a read would find nothing, or only the end of the connection.
+    fn may_be_readable(&mut self, _group: &Group, _peer: usize) -> Result<bool> {
+        Ok(true)
+    }
+
     /// Writes some of the buffers, in order. The first is not empty.
     unsafe fn write(&mut self, group: &Group, peer: usize, buffers: [*const [u8]; 2]) -> Result<Io>;
     unsafe fn read(&mut self, group: &Group, peer: usize, buffer: *mut [u8]) -> Result<Io>;
@@ -138,6 +143,12 @@ impl<W: Wire> Transport for Batched<W> {
     fn flush(&mut self, group: &Group, rank: usize) -> Result<Progress> {
         // SAFETY: there is no payload.
         unsafe { self.write(group, rank, &[]) }
+    }
+
+    fn may_have_mail(&mut self, group: &Group, rank: usize) -> Result<bool> {
+        let has_begun =
+            self.peers.get(&rank).is_some_and(|peer| peer.arriving.is_some() || !peer.unread.is_empty());
+        Ok(has_begun || self.wire.may_be_readable(group, rank)?)
     }
 
     fn peek(&mut self, group: &Group, rank: usize) -> Result<Option<Envelope>> {

@@ -62,6 +62,11 @@ pub(crate) trait Transport: Send {
 
     fn flush(&mut self, group: &Group, peer: usize) -> Result<Progress>;
 
+    /// Whether a [`peek`](Self::peek) is worth it. Unlike that, this is no error if the peer has hung up.
+    fn may_have_mail(&mut self, _group: &Group, _peer: usize) -> Result<bool> {
+        Ok(true)
+    }
+
     /// The envelope of the next message, which stays the next until it has been received.
     fn peek(&mut self, group: &Group, peer: usize) -> Result<Option<Envelope>>;
 

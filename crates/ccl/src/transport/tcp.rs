@@ -12,7 +12,7 @@ use super::Wakers;
 use super::batched::{Io, Wire};
 use crate::Result;
 use crate::group::Group;
-use crate::net::{Team, broken};
+use crate::net::{Team, broken, means_gone};
 use crate::shm::Visitor;
 
 pub(super) struct Tcp {
@@ -102,6 +102,17 @@ impl Wire for Tcp {
     unsafe fn read(&mut self, group: &Group, peer: usize, buffer: *mut [u8]) -> Result<Io> {
         // SAFETY: the caller's promise.
         self.transfer(group, peer, PollFlags::IN, |mut socket| socket.read(unsafe { &mut *buffer }))
+    }
+
+    fn may_be_readable(&mut self, group: &Group, peer: usize) -> Result<bool> {
+        let mut has_bytes = false;
+        self.transfer(group, peer, PollFlags::IN, |socket| {
+            has_bytes =
+                socket.peek(&mut [0]).or_else(|error| if means_gone(&error) { Ok(0) } else { Err(error) })?
+                    > 0;
+            Ok(1)
+        })?;
+        Ok(has_bytes)
     }
 
     fn add_wakers(&mut self, wakers: &mut Wakers) {

@@ -21,7 +21,9 @@ class _OnGpu:
 def _allocate(comm: Communicator, size: int, gpu: int | None) -> Any:
     # Neither library adopts an empty buffer.
     memory = comm._alloc(size := max(size, 1), gpu)
-    adoptable: Any = (ctypes.c_ubyte * size).from_address(memory.address) if gpu is None else _OnGpu(memory.address, size)
+    adoptable: Any = (
+        (ctypes.c_ubyte * size).from_address(memory.address) if gpu is None else _OnGpu(memory.address, size)
+    )
     adoptable.owner = memory
     return adoptable
 

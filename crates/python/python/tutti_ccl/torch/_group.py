@@ -105,7 +105,9 @@ class ProcessGroup(dist.ProcessGroup):
         addend = addend.detach().coalesce()
         entries = torch.empty(self.comm.size, dtype=torch.int64)
         self.comm.allgather(torch.tensor([addend._nnz()]), out=entries)
-        calls = self.comm.on_stream(torch.cuda.current_stream(addend.device).cuda_stream) if addend.is_cuda else self.comm
+        calls = (
+            self.comm.on_stream(torch.cuda.current_stream(addend.device).cuda_stream) if addend.is_cuda else self.comm
+        )
 
         def gathered(rows: Tensor) -> Tensor:
             everyones = rows.new_empty((int(entries.sum()), *rows.shape[1:]))
@@ -153,7 +155,10 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         op, factor = _reduction(opts)
         with self._work(opts, outputs) as work:
-            blocks = [work.read(_scaled(block, factor)) for block in (inputs if isinstance(outputs, Tensor) else _only(inputs))]
+            blocks = [
+                work.read(_scaled(block, factor))
+                for block in (inputs if isinstance(outputs, Tensor) else _only(inputs))
+            ]
             work.track(work.calls.reduce_scatter(blocks, op, out=work.write(_only(outputs))))
         return work
 
@@ -167,7 +172,9 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
-    def all_to_all_single(self, output: Tensor, tensor: Tensor, output_rows: Any, input_rows: Any, opts: Any = None) -> Work:
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, output_rows: Any, input_rows: Any, opts: Any = None
+    ) -> Work:
         def counts(whole: Tensor, rows: Sequence[int] | None) -> list[int]:
             if not rows and len(whole) % self.comm.size:
                 raise InvalidError(f"all_to_all cannot cut {len(whole)} rows into {self.comm.size} equal blocks")
