@@ -32,6 +32,7 @@ mod nccl;
 mod peer;
 mod watchdog;
 mod window;
+pub mod workshop;
 
 pub use buffer::GpuBuffer;
 pub use communicator::{DetachedGpu, GpuCommunicator};
