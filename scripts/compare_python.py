@@ -53,7 +53,7 @@ def overhead(prefix: Path) -> str:
     import tutti_ccl
 
     names = {"comm": tutti_ccl.Communicator.threads(1)[0], "data": numpy.zeros(16, "float32")}
-    bench = [sys.executable, *"-m tutti_ccl bench allreduce --sizes 64 --in-place --format json".split()]
+    bench = [sys.executable, *"-m tutti_ccl bench allreduce --sizes 64 --place in --format json".split()]
     with tempfile.TemporaryDirectory() as folder:
         paths = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
         subprocess.run(["cc", "-O2", ROOT / "scripts/c_bench.c", *paths, "-ltutti", "-o", f"{folder}/c"], check=True)

@@ -187,7 +187,7 @@ impl<'a> GpuCommunicator<'a> {
 
     /// The number of ranks on this rank's GPU, with itself.
     pub fn sharers(&self) -> usize {
-        self.sharers
+        self.state.sharers
     }
 
     /// The transport, and why it was chosen.

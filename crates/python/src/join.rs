@@ -80,6 +80,7 @@ fn run<A: Send>(
 struct Terms {
     on: Vec<[String; 2]>,
     how: String,
+    device: String,
     nulls_equal: bool,
     memory_limit: Option<usize>,
     spill_folder: Option<PathBuf>,
@@ -93,12 +94,13 @@ pub fn join(
     terms: &Bound<PyAny>,
 ) -> PyResult<Table> {
     let prepare = || {
-        let Terms { on, how, nulls_equal, memory_limit, spill_folder } = terms.extract()?;
+        let Terms { on, how, device, nulls_equal, memory_limit, spill_folder } = terms.extract()?;
+        let device = named("device", &device)?;
         let defaults = Options::on::<String>([], named("kind of join", &how)?);
         Ok((
             Input::open(left)?,
             Input::open(right)?,
-            Options { on, nulls_equal, memory_limit, spill_folder, ..defaults },
+            Options { on, device, nulls_equal, memory_limit, spill_folder, ..defaults },
         ))
     };
     run(comm, prepare, |comm, (left, right, options)| {

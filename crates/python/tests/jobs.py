@@ -30,7 +30,7 @@ def library(name):
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        skip("tables", error)
+        skip("packages", error)
 
 
 def output_of(*command, **options):

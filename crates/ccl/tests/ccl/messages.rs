@@ -54,6 +54,32 @@ pub fn all_patterns(comm: Communicator) {
     }
 }
 
+/// Rank 1 has left by the time that the others send.
+pub fn from_any_rank(comm: Communicator) {
+    let (me, n) = (comm.rank(), comm.size());
+    if me != 0 {
+        std::thread::sleep(std::time::Duration::from_millis(if me == 1 { 0 } else { 400 }));
+        comm.send(&[me as u8], 0, 2).unwrap();
+        return comm.send(&payload(me, 70_000 + me), 0, 1).unwrap();
+    }
+    let (mut buffer, mut heard) = (vec![0; 80_000], Vec::new());
+    for _ in 1..n {
+        let (source, len) = comm.recv_any(&mut buffer, 1).unwrap();
+        assert!(buffer[..len] == payload(source, 70_000 + source));
+        heard.push(source);
+    }
+    heard.extend((1..n).map(|_| comm.recv_any(&mut [0u8], 2).unwrap().0));
+    heard.sort_unstable();
+    assert_eq!(heard, Vec::from_iter((1..n).flat_map(|rank| [rank; 2])));
+}
+
+#[test]
+fn a_receive_from_any_rank_outlasts_those_that_leave() {
+    threads(4, from_any_rank);
+    let lonely = threads(2, |comm| (comm.rank() == 0).then(|| comm.recv_any(&mut [0u8], 0)));
+    assert_eq!(lonely[0], Some(Err(Error::PeerLeft { rank: 1 })));
+}
+
 #[test]
 fn no_pattern_deadlocks_between_threads() {
     for ranks in [1, 2, 3, 6] {

@@ -30,11 +30,12 @@ fn two_worlds(first: Communicator) {
     }
     first.recv(&mut got[0], 1, 0).and_then(|_| first.send(&[3u8], 1, 9)).unwrap();
 }
-const SUITE: [Part; 8] = [
+const SUITE: [Part; 9] = [
     ("two worlds", two_worlds, &["ab"]),
     ("collectives", |comm| results::random_calls(&comm, 150, 8), &["ab", "abc", "abcde", "aabb", "abacbac"]),
     ("sub-groups", results::sub_groups, &["aabbbca"]),
     ("messages", messages::all_patterns, &["ab", "abbca"]),
+    ("any rank", messages::from_any_rank, &["abca"]),
     ("mismatches", mismatches::all_mismatches, &["ab", "abbca"]),
     ("background", nonblocking::work_finishes_while_the_caller_does_nothing, &["aba"]),
     ("late ranks", late::the_default_has_the_same_bits_whoever_is_late, &["abc", "abcde", "abacbdc"]),

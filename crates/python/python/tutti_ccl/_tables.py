@@ -59,6 +59,7 @@ def join(
     on: str | Sequence[str] | Mapping[str, str],
     how: Literal["inner", "left", "right", "full", "semi", "anti"] = "inner",
     *,
+    device: Literal["cpu", "cuda"] = "cpu",
     nulls_equal: bool = False,
     memory_limit: int | None = None,
     spill_folder: str | os.PathLike[str] | None = None,
@@ -71,6 +72,7 @@ def join(
     terms = {
         "on": list(pairs),
         "how": how,
+        "device": device,
         "nulls_equal": nulls_equal,
         "memory_limit": memory_limit,
         "spill_folder": spill_folder,

@@ -70,3 +70,12 @@ def test_calls_on_device_memory(comm):
 
     with pytest.raises(tutti_ccl.MismatchError, match="a collective on the GPU"):
         comm.allreduce(data if me else base)
+
+
+@ranks(2, environment=driver)
+def test_a_join_on_the_gpu(comm):
+    import pyarrow as pa
+
+    left, right = (pa.table({"key": np.arange(0, 3000, step)[comm.rank :: 2]}) for step in (3, 5))
+    keys = tutti_ccl.collect(comm, tutti_ccl.join(comm, left, right, "key", device="cuda"))["key"].to_pylist()
+    assert sorted(keys) == ([] if comm.rank else list(range(0, 3000, 15)))

@@ -20,7 +20,8 @@ def test_importing_loads_no_other_library():
 def test_the_stubs_are_those_of_the_library(tmp_path):
     library("mypy")
     (tmp_path / "mypy.ini").write_text(
-        "[mypy]\nignore_missing_imports = true\n[mypy-torch.*,pandas.*,polars.*,numpy.*]\nfollow_imports = skip\nfollow_imports_for_stubs = true\n"
+        "[mypy]\nignore_missing_imports = true\n"
+        "[mypy-torch.*,pandas.*,polars.*,numpy.*]\nfollow_imports = skip\nfollow_imports_for_stubs = true\n"
     )
     assert "Success" in output_of(
         sys.executable, *"-m mypy.stubtest --mypy-config-file mypy.ini tutti_ccl._native".split(), cwd=tmp_path

@@ -1,5 +1,8 @@
 """torch.distributed's calls as Tutti's."""
 
+# PyTorch's stubs describe its C++ class, whose overloads and constructor are not those of a Python back end.
+# mypy: disable-error-code="override, assignment, call-arg"
+
 import math
 import os
 from collections.abc import Sequence
@@ -9,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from tutti_ccl._errors import InvalidError
 from tutti_ccl._native import Communicator
@@ -17,18 +21,11 @@ from tutti_ccl.torch._work import Batch, Work
 NAME = "tutti"
 
 _CPU = torch.device("cpu")
-_PREMUL_SUM = int(dist.ReduceOp.PREMUL_SUM)
-_OPERATORS: dict[int, Any] = {
-    int(dist.ReduceOp.SUM): "sum",
-    int(dist.ReduceOp.AVG): "avg",
-    int(dist.ReduceOp.PRODUCT): "prod",
-    int(dist.ReduceOp.MIN): "min",
-    int(dist.ReduceOp.MAX): "max",
-    int(dist.ReduceOp.BAND): "and",
-    int(dist.ReduceOp.BOR): "or",
-    int(dist.ReduceOp.BXOR): "xor",
-    _PREMUL_SUM: "sum",
-}
+_NAMES = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "PREMUL_SUM": "sum"}
+_NAMES |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
+# By number, which is the fastest to get from an operator.
+_OPERATORS: dict[int, Any] = {int(getattr(dist.ReduceOp, theirs)): ours for theirs, ours in _NAMES.items()}
+_PREMUL_SUM = dist.ReduceOp.PREMUL_SUM.value
 
 
 def _reduction(opts: Any) -> tuple[Any, Tensor | float | None]:
@@ -66,10 +63,10 @@ class ProcessGroup(dist.ProcessGroup):
 
     supports_splitting = supports_coalescing = supports_time_estimate = False
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         # An earlier attempt of an elastic job may have left entries behind.
-        own = dist.PrefixStore(f"{NAME}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        own = PrefixStore(f"{NAME}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         self.comm = Communicator.join(rank, size, store=own, timeout=timeout.total_seconds())
         self._store, self._name, self._description = store, "", ""
         self._batch: Batch | None = None
@@ -263,7 +260,7 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     def _get_backend(self, device: torch.device) -> "ProcessGroup":

@@ -95,7 +95,7 @@ class Work(dist.Work):
         stream = self._stream and torch.cuda.current_stream(self._stream.device)
         for request in self._requests:
             left = None if deadline is None else max(deadline - time.monotonic(), 0)
-            if received := request.wait(left, stream=stream and stream.cuda_stream):
+            if received := request.wait(left, stream=stream.cuda_stream if stream else None):
                 self._source = received[0]
         if stream is not None and self._stream is not None and stream != self._stream:
             if not self._is_async:
@@ -151,11 +151,11 @@ class Work(dist.Work):
 
         def complete() -> None:
             # A stream of its own, so that only those who wait for the future wait for the call.
-            with torch.cuda.stream(torch.cuda.Stream(self._stream.device)) if self._stream else nullcontext():
+            with torch.Stream(self._stream.device) if self._stream else nullcontext():
                 failures.append(self._failure())
                 over.set_result(self.outputs)
 
-        over: Future[list[Tensor]] = Future(devices=self._stream and [self._stream.device])
+        over: Future[list[Tensor]] = Future(devices=[self._stream.device] if self._stream else None)
         self._future = over.then(conclude)
         if self._requests:
             _COMPLETERS.submit(complete)
