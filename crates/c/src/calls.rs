@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use tutti_ccl::schedule::Collective;
-use tutti_ccl::{Direction, Kind};
+use tutti_ccl::schedule::{Collective, plan};
+use tutti_ccl::{DType, Direction, Kind, Op, RawBuffers, RawCall};
 use tutti_dynamic::{Endpoint, Error, Item, OnGpu, Operation, Region, Result, Shares, Side, Transfer};
 
 use crate::comm::{tuttiComm, tuttiComm_t, with};
@@ -68,30 +68,41 @@ impl Arguments {
     }
 
     /// # Safety
-    /// A list of counts must be null, or have one for each rank.
+    /// The type and the operator must be initialized ints.
     #[inline(always)]
+    unsafe fn terms(&self) -> Result<(DType, Op, usize)> {
+        // SAFETY: the caller's promise.
+        unsafe { Ok((dtype(self.datatype)?, operator(self.op)?, index("root", self.root)?)) }
+    }
+
+    /// The elements in the input and the output, from those in the rank's own block and in all blocks.
+    #[inline(always)]
+    fn lens(&self, own: usize, all: usize) -> [usize; 2] {
+        match self.kind {
+            Kind::Allgather | Kind::Gather => [own, all],
+            Kind::ReduceScatter | Kind::Scatter => [all, own],
+            Kind::Alltoall => [all, all],
+            _ => [own, own],
+        }
+    }
+
+    /// # Safety
+    /// A list of counts must be null, or have one for each rank.
     unsafe fn describe(self, endpoint: &Endpoint, stream: tuttiStream_t) -> Result<Operation> {
         let (kind, rank, ranks) = (self.kind, endpoint.comm().rank(), endpoint.comm().size());
         // SAFETY: C has passed ints.
-        let (item, op, root) =
-            unsafe { (Item::Number(dtype(self.datatype)?), operator(self.op)?, index("root", self.root)?) };
+        let (dtype, op, root) = unsafe { self.terms() }?;
+        let item = Item::Number(dtype);
         let list = |counts: *const usize| match counts.is_null() {
             true => Err(Error::invalid("a list of counts is NULL".into())),
             // SAFETY: the caller's promise.
             false => Ok(unsafe { std::slice::from_raw_parts(counts, ranks) }.to_vec()),
         };
         let total = |counts: &[usize]| counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count));
-        let by_kind = |own, all| match kind {
-            Kind::Allgather | Kind::Gather => [own, all],
-            Kind::ReduceScatter | Kind::Scatter => [all, own],
-            Kind::Alltoall => [all, all],
-            _ => [own, own],
-        };
         let (lens, shares) = match self.counts {
-            Counts::Each(count) => (by_kind(count, count.saturating_mul(ranks)), Shares::Each(count)),
-            Counts::Listed(counts) => {
-                list(counts).map(|counts| (by_kind(counts[rank], total(&counts)), Shares::Listed(counts)))?
-            }
+            Counts::Each(count) => (self.lens(count, count.saturating_mul(ranks)), Shares::Each(count)),
+            Counts::Listed(counts) => list(counts)
+                .map(|counts| (self.lens(counts[rank], total(&counts)), Shares::Listed(counts)))?,
             Counts::Pairwise([send, recv]) => {
                 let (send, recv) = (list(send)?, list(recv)?);
                 ([total(&send), total(&recv)], Shares::Pairwise([Some(send), Some(recv)]))
@@ -120,6 +131,27 @@ impl Arguments {
     /// The pointers must be as the header's preamble says.
     #[inline(always)]
     unsafe fn run(self, comm: tuttiComm_t, stream: tuttiStream_t) -> tuttiResult_t {
+        let (Counts::Each(count), HOST, false) = (self.counts, stream.addr(), group::is_open()) else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_as_operation(comm, stream) };
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            // Building an operation would take as long as a small call does.
+            with(comm, |tuttiComm { endpoint, .. }| {
+                let (comm, (dtype, op, root)) =
+                    (endpoint.comm(), self.terms().map_err(|error| endpoint.fail(error))?);
+                let lens = self.lens(count, count.saturating_mul(comm.size()));
+                let raw = |Region { address, len }| (address, len);
+                let buffers = [raw(region(self.buffers[0], lens[0])), raw(region(self.buffers[1], lens[1]))];
+                let call = RawCall { kind: self.kind, dtype, op, root, counts: plan::Counts::Even(count) };
+                Ok(comm.run_raw(call, RawBuffers::Apart(buffers))?)
+            })
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn run_as_operation(self, comm: tuttiComm_t, stream: tuttiStream_t) -> tuttiResult_t {
         // SAFETY: the caller's promise, which lasts until a group ends.
         unsafe {
             with(comm, |tuttiComm { endpoint, .. }| {

@@ -43,14 +43,17 @@ pub struct Choice {
 
 impl Offload<'_> {
     /// The collective of a call.
-    #[inline]
+    #[inline(always)]
     pub fn collective(self, kind: Kind, root: usize) -> Result<Collective> {
-        let custom = self.0.with_engine(|engine| Ok(engine.selector().custom(kind)))?;
+        let custom = match kind {
+            Kind::Custom => self.0.with_engine(|engine| Ok(engine.selector().custom(kind)))?,
+            _ => None,
+        };
         Ok(custom.map_or_else(|| Collective::rooted(kind, self.0.size(), root), Ok)?)
     }
 
     /// Checks a call and its buffers. An error here has not failed the communicator yet.
-    #[inline]
+    #[inline(always)]
     pub fn examine(self, call: RawCall, buffers: RawBuffers) -> Result<(Call, Collective, Located)> {
         let RawCall { kind, dtype, op, root, counts } = call;
         let collective = self.collective(kind, root)?;

@@ -49,7 +49,7 @@ impl RawBuffers {
     }
 
     /// Where the input and the output lie, if the buffers suit the call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn locate(
         self,
         call: &Call,

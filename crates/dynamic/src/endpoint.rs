@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tutti_ccl::{Communicator, Message};
 
-use crate::gpu::{Gpu, Visit, borrow_stream};
+use crate::gpu::{Gpu, SharedGpu, Visit, Visiting, borrow_stream};
 use crate::pending::{InFlight, Landing};
 use crate::transfer::Parcel;
 use crate::{Arrived, Error, Keep, OnGpu, Operation, Pending, Result, SharedMemory, Transfer, fail};
@@ -15,7 +15,7 @@ use crate::{Arrived, Error, Keep, OnGpu, Operation, Pending, Result, SharedMemor
 /// Calls on both kinds of memory keep one order, and any error fails the communicator on all ranks.
 pub struct Endpoint {
     /// Before the communicator, which its handle reports to.
-    gpu: OnceCell<Arc<Gpu>>,
+    gpu: OnceCell<SharedGpu>,
     comm: Communicator,
 }
 
@@ -100,7 +100,12 @@ impl Endpoint {
                 match gpu.enqueue(comm, (&ready, synchronize), |handle| unsafe {
                     operation.carry_out(comm, handle)
                 })? {
-                    Some(done) => Landing::InFlight(InFlight { gpu, done, stream, keep: Some(keep) }),
+                    Some(done) => Landing::InFlight(InFlight {
+                        gpu,
+                        done: Visiting::new(done),
+                        stream,
+                        keep: Some(keep),
+                    }),
                     None => Landing::Over { _keep: keep },
                 },
             )
@@ -155,12 +160,13 @@ impl Endpoint {
         fail(&self.comm, error)
     }
 
-    fn on_gpu<R>(&self, device: Option<usize>, work: impl FnOnce(&Arc<Gpu>) -> Result<R>) -> Result<R> {
+    fn on_gpu<R>(&self, device: Option<usize>, work: impl FnOnce(&SharedGpu) -> Result<R>) -> Result<R> {
         let visit = || {
             self.comm.check()?;
             let gpu = match self.gpu.get() {
                 Some(gpu) => gpu,
-                None => Gpu::open(&self.comm, device).map(|gpu| self.gpu.get_or_init(|| Arc::new(gpu)))?,
+                None => Gpu::open(&self.comm, device)
+                    .map(|gpu| self.gpu.get_or_init(|| Arc::new(Visiting::new(gpu))))?,
             };
             let own = gpu.context().ordinal();
             if let Some(other) = device.filter(|&device| device != own) {

@@ -41,6 +41,32 @@ impl Drop for Visit {
     }
 }
 
+/// A value of cudarc's, which binds its context to the thread that drops it.
+pub(crate) struct Visiting<T>(Option<T>);
+
+impl<T> Visiting<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T> std::ops::Deref for Visiting<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only dropping takes it")
+    }
+}
+
+impl<T> Drop for Visiting<T> {
+    fn drop(&mut self) {
+        let _visit = Visit::begin();
+        self.0 = None;
+    }
+}
+
+pub(crate) type SharedGpu = Arc<Visiting<Gpu>>;
+
 /// # Safety
 /// `stream` must be a stream of the context, and outlive the result.
 pub(crate) unsafe fn borrow_stream(context: &Arc<CudaContext>, stream: usize) -> Arc<CudaStream> {

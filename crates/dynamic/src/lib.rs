@@ -23,6 +23,7 @@ mod memory;
 mod operation;
 mod pending;
 mod slices;
+mod star;
 mod transfer;
 
 pub use endpoint::Endpoint;

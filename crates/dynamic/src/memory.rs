@@ -7,10 +7,13 @@ use tutti_cuda::cudarc::driver::{CudaSlice, CudaStream, DevicePtr, sys};
 use tutti_cuda::{GpuBuffer, GpuCommunicator};
 
 use crate::Result;
+use crate::gpu::Visiting;
 
 /// Runs calls and copies on one kind of memory, in order.
 pub(crate) trait Executor {
     type Scratch;
+
+    const IS_HOST: bool;
 
     /// How much of a call to pack at a time. It is the same on all ranks.
     fn slice_bytes(&self) -> usize;
@@ -33,6 +36,8 @@ pub(crate) fn pointer(address: u64) -> *mut u8 {
 
 impl Executor for &Communicator {
     type Scratch = Box<[MaybeUninit<u64>]>;
+
+    const IS_HOST: bool = true;
 
     /// Links fall idle between slices, which costs more than missing the cache.
     fn slice_bytes(&self) -> usize {
@@ -67,6 +72,8 @@ pub(crate) unsafe fn enqueue_copy(stream: &CudaStream, from: u64, to: u64, bytes
 
 impl Executor for GpuCommunicator<'_> {
     type Scratch = CudaSlice<u8>;
+
+    const IS_HOST: bool = false;
 
     fn slice_bytes(&self) -> usize {
         64 << 20
@@ -108,6 +115,6 @@ impl SharedMemory {
 
     pub(crate) fn on_gpu(buffer: GpuBuffer<u8>, stream: &CudaStream) -> Self {
         let address = buffer.device_ptr(stream).0;
-        Self { address, _owner: Box::new(buffer) }
+        Self { address, _owner: Box::new(Visiting::new(buffer)) }
     }
 }

@@ -1,11 +1,9 @@
 //! Calls that go on in the background.
 
-use std::sync::Arc;
-
 use tutti_ccl::{AbortHandle, Communicator, Receipt, Request};
 use tutti_cuda::cudarc::driver::CudaEvent;
 
-use crate::gpu::{Gpu, Visit, borrow_stream};
+use crate::gpu::{SharedGpu, Visit, Visiting, borrow_stream};
 use crate::transfer::Parcel;
 use crate::{Arrived, Result};
 
@@ -14,8 +12,8 @@ pub type Keep = Box<dyn Send>;
 
 /// A call that is in the GPU's stream.
 pub(crate) struct InFlight {
-    pub gpu: Arc<Gpu>,
-    pub done: CudaEvent,
+    pub gpu: SharedGpu,
+    pub done: Visiting<CudaEvent>,
     /// The caller's, from the call.
     pub stream: usize,
     /// Here until some stream of the caller's waits for the call.

@@ -7,7 +7,7 @@ use tutti_ccl::schedule::plan::{Area, Counts, OwnedCounts};
 use tutti_ccl::{Communicator, RawBuffers, RawCall};
 
 use crate::memory::Executor;
-use crate::{Error, Region, Result, Side};
+use crate::{Error, Region, Result, Side, star};
 
 const LEAST_SLICE_BYTES: usize = 16 << 10;
 
@@ -60,6 +60,10 @@ pub(crate) unsafe fn run<E: Executor>(
     let (part, element) = ((Offload(comm).collective(call.kind, call.root)?, comm.rank()), call.dtype.size());
     let sides =
         [blocks(input, Area::Input, call, part, width)?, blocks(output, Area::Output, call, part, width)?];
+    if E::IS_HOST && star::suits(call) {
+        // SAFETY: the caller's promise, and the blocks have the call's lengths.
+        return unsafe { star::run(comm, call, &sides) };
+    }
     let (slice, largest) = (
         (executor.slice_bytes() / comm.size()).max(LEAST_SLICE_BYTES) / 64 * 64 / element,
         call.counts.largest(),

@@ -61,7 +61,7 @@ impl Parcel {
         }
         let buffer =
             parcel.detour.as_mut().map_or(pointer(region.address), |(_, words)| words.as_mut_ptr().cast());
-        Ok((parcel, Message { direction, peer, tag, dtype: item.elements().0, buffer, bytes }))
+        Ok((parcel, Message { direction, peer, tag: tag.into(), dtype: item.elements().0, buffer, bytes }))
     }
 
     pub fn unpack(mut self, Receipt { peer, bytes }: Receipt) -> Result<Option<Arrived>> {

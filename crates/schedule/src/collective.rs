@@ -89,6 +89,7 @@ impl Collective {
     }
 
     /// A collective with a root. Kinds that have none ignore it.
+    #[inline]
     pub fn rooted(kind: Kind, ranks: usize, root: usize) -> Result<Self, Error> {
         Error::check_range("ranks", ranks, limits::RANKS)?;
         if root >= ranks {

@@ -28,6 +28,7 @@ pub enum Error {
 
 impl Error {
     /// Refuses a number of things that is 0, or more than `most`.
+    #[inline]
     pub fn check_range(what: &str, value: usize, most: usize) -> Result<(), Self> {
         if (1..=most).contains(&value) {
             return Ok(());

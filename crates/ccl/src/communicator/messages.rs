@@ -8,7 +8,7 @@ fn message<T: Element>(direction: Direction, buffer: *mut [T], peer: usize, tag:
     Message {
         direction,
         peer,
-        tag,
+        tag: tag.into(),
         dtype: T::DTYPE,
         buffer: buffer.cast(),
         bytes: buffer.len() * size_of::<T>(),

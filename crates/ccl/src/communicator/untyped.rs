@@ -26,7 +26,7 @@ impl Communicator {
     ///
     /// # Safety
     /// The buffers must be valid during the call, and nothing else may write them or read the output.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run_raw(&self, call: RawCall, buffers: RawBuffers) -> Result<()> {
         let counts = call.counts;
         let (call, _, located) =
@@ -51,6 +51,15 @@ impl Communicator {
     pub unsafe fn transfer_raw<const N: usize>(&self, messages: [Message; N]) -> Result<[Receipt; N]> {
         // SAFETY: the caller's promise.
         unsafe { self.mailbox.transfer(messages.map(sliceable)) }
+    }
+
+    /// The same for any number of messages. `meanwhile` runs once the sends have begun.
+    ///
+    /// # Safety
+    /// As for [`transfer_raw`](Self::transfer_raw), and `meanwhile` must not panic.
+    pub unsafe fn transfer_raw_during(&self, messages: &[Message], meanwhile: impl FnOnce()) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.mailbox.transfer_all(messages.iter().copied().map(sliceable), meanwhile) }
     }
 
     /// Starts a message that goes on in the background. The request gives `owner` back.

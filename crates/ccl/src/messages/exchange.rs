@@ -33,8 +33,8 @@ pub struct Message {
     pub direction: Direction,
     /// The other rank or, for a receive, [`ANY_RANK`](Self::ANY_RANK).
     pub peer: usize,
-    /// A receive takes only messages with its tag.
-    pub tag: u32,
+    /// A receive takes only messages with its tag. Those past 32 bits are for Tutti's own crates.
+    pub tag: u64,
     /// The type of the elements.
     pub dtype: DType,
     /// A send only reads it.
@@ -231,10 +231,8 @@ impl Exchange {
             let Message { peer, tag, dtype, buffer, bytes, .. } = operation.message;
             let blocked_in_round = &mut self.peers.entry(peer).or_default().blocked_in_round;
             while !operation.is_done() && *blocked_in_round != self.round {
-                let (transport, envelope) = (
-                    self.router.to(group, peer),
-                    Envelope { bytes, words: [tag.into(), dtype as u64, 0, 0] },
-                );
+                let (transport, envelope) =
+                    (self.router.to(group, peer), Envelope { bytes, words: [tag, dtype as u64, 0, 0] });
                 let (progress, next) = match operation.stage {
                     Stage::Open => {
                         // SAFETY: `post` vouches for the buffer.
@@ -308,14 +306,8 @@ impl Exchange {
         &Envelope { bytes, words: [tag, dtype, ..] }: &Envelope,
     ) -> Result<Arrival> {
         let dtype = DType::VARIANTS[dtype as usize % DType::VARIANTS.len()];
-        let sent = Message {
-            direction: Direction::In,
-            peer,
-            tag: tag as u32,
-            dtype,
-            buffer: std::ptr::null_mut(),
-            bytes,
-        };
+        let sent =
+            Message { direction: Direction::In, peer, tag, dtype, buffer: std::ptr::null_mut(), bytes };
         let overtakes = self.peers[&peer].kept.iter().any(|kept| kept.message.tag == sent.tag);
         if let Some(operation) =
             self.operations.iter_mut().find(|operation| operation.wants(&sent)).filter(|_| !overtakes)

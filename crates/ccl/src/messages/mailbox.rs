@@ -76,6 +76,28 @@ impl Mailbox {
         Ok(self.finish(state, tickets)?.map(|(receipt, _)| receipt))
     }
 
+    /// The same for any number of messages. `meanwhile` runs once the sends have begun, and must not panic.
+    ///
+    /// # Safety
+    /// As for [`transfer`](Self::transfer).
+    pub unsafe fn transfer_all(
+        &self,
+        messages: impl IntoIterator<Item = Message>,
+        meanwhile: impl FnOnce(),
+    ) -> Result<()> {
+        let messages: Vec<_> = messages.into_iter().collect();
+        let mut state = self.admit(&messages)?;
+        // SAFETY: the caller's promise holds until the operations are collected below.
+        let tickets: Vec<_> =
+            messages.into_iter().map(|message| unsafe { state.exchange.post(message, None) }).collect();
+        _ = self.progress(&mut state, None);
+        drop(state);
+        meanwhile();
+        let (mut state, outcome) = self.see_through(lock(&self.state), &tickets);
+        tickets.into_iter().for_each(|ticket| drop(state.exchange.collect(ticket)));
+        outcome
+    }
+
     /// Starts an operation that goes on in the background.
     ///
     /// # Safety
@@ -141,18 +163,27 @@ impl Mailbox {
         state: MutexGuard<State>,
         tickets: [Ticket; N],
     ) -> Result<[(Receipt, Keep); N]> {
+        let (mut state, outcome) = self.see_through(state, &tickets);
+        let collected = tickets.map(|ticket| state.exchange.collect(ticket));
+        drop(state);
+        outcome.map(|()| collected)
+    }
+
+    /// Returns when the operations are done or cancelled.
+    fn see_through<'a>(
+        &'a self,
+        state: MutexGuard<'a, State>,
+        tickets: &[Ticket],
+    ) -> (MutexGuard<'a, State>, Result<()>) {
         let unfinished = |exchange: &Exchange| tickets.iter().find_map(|&ticket| exchange.unfinished(ticket));
-        let (mut state, outcome) = match self.drive(state, None, unfinished) {
+        match self.drive(state, None, unfinished) {
             Ok(state) => (state, Ok(())),
             Err(error) => {
                 let (error, mut state) = (self.group.fail(error), lock(&self.state));
                 state.exchange.cancel(&self.group);
                 (state, Err(error))
             }
-        };
-        let collected = tickets.map(|ticket| state.exchange.collect(ticket));
-        drop(state);
-        outcome.map(|()| collected)
+        }
     }
 
     /// Makes progress, also with a message that is arriving from `sender`, until `unfinished` names

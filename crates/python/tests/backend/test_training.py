@@ -87,8 +87,11 @@ def test_hooks_and_sparse_gradients(me, device):
         if hook:
             model.register_comm_hook(*hook)
         losses = train(model, device, slice(me, None, 2))
-        dist.all_gather_object(weights := [None, None], [weight.tolist() for weight in model.parameters()])
-        assert losses[-1] < losses[0] / 2 and weights[0] == weights[1]
+        dist.all_gather_object(weights := [None, None], [weight.cpu() for weight in model.parameters()])
+        # On a GPU, the optimizer adds sparse gradients in no fixed order.
+        torch.testing.assert_close(*weights, rtol=0, atol=0 if hook else 1e-5)
+        assert losses[-1] < losses[0] / 2
+    check_against_one_process(losses, device)
 
 
 @ranks(3, killed=[2])

@@ -110,6 +110,9 @@ def test_uneven_blocks(comm):
     comm.scatter(whole, 1, out=listed[me], counts=counts)
     comm.gather(listed[me], 2, out=out, counts=counts)
     same(listed[me], blocks[me]), same(out, whole)
+    comm.scatter(blocks if me == 0 else [], out=(own := np.empty_like(blocks[me])), counts=counts)
+    comm.gather(-own, 1, out=listed if me == 1 else [], counts=counts)
+    same(listed[1], -blocks[1] if me == 1 else listed[1]), same(own, blocks[me])
 
     def parcel(source, to):
         return values(source, 30_000 * source + to, block=to)

@@ -16,16 +16,19 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from tutti_ccl._errors import InvalidError
 from tutti_ccl._native import Communicator
+from tutti_ccl.torch._call import Call
 from tutti_ccl.torch._work import Batch, Work
 
 NAME = "tutti"
 
+# Asking whether something is a tensor takes several times as long.
+_LISTS = (list, tuple)
 _CPU = torch.device("cpu")
 _NAMES = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "PREMUL_SUM": "sum"}
 _NAMES |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
-# By number, which is the fastest to get from an operator.
-_OPERATORS: dict[int, Any] = {int(getattr(dist.ReduceOp, theirs)): ours for theirs, ours in _NAMES.items()}
-_PREMUL_SUM = dist.ReduceOp.PREMUL_SUM.value
+# By hash, which is the fastest thing to get from an operator.
+_OPERATORS: dict[int, Any] = {hash(getattr(dist.ReduceOp, theirs)): ours for theirs, ours in _NAMES.items()}
+_PREMUL_SUM = hash(dist.ReduceOp.PREMUL_SUM)
 
 
 def _reduction(opts: Any) -> tuple[Any, Tensor | float | None]:
@@ -33,8 +36,8 @@ def _reduction(opts: Any) -> tuple[Any, Tensor | float | None]:
     if opts is None:
         return "sum", None
     op = getattr(opts, "reduceOp", opts)
-    number = int(getattr(op, "op", op))
-    return _OPERATORS[number], op.__getstate__()[1] if number == _PREMUL_SUM else None
+    key = hash(op)
+    return _OPERATORS[key], op.__getstate__()[1] if key == _PREMUL_SUM else None
 
 
 def _scaled(tensor: Tensor, factor: Tensor | float | None) -> Tensor:
@@ -51,7 +54,7 @@ def _root(opts: Any) -> int:
 
 def _only(tensors: Any) -> Any:
     """The tensor, or the list of them, that most calls pass in a list of one."""
-    if isinstance(tensors, Tensor):
+    if not isinstance(tensors, _LISTS):
         return tensors
     if len(tensors) != 1:
         raise InvalidError(f"a rank passes one tensor to this call, not {len(tensors)}")
@@ -71,40 +74,50 @@ class ProcessGroup(dist.ProcessGroup):
         self._store, self._name, self._description = store, "", ""
         self._batch: Batch | None = None
         self._gpu: torch.device | None = None
+        self._rank, self._size = rank, size
+        # For all blocking calls on the CPU, to which making one each would add a third.
+        self._over = Work(Call(self.comm, None, False))
 
-    def _work(self, opts: Any, tensors: Tensor | Sequence[Tensor]) -> Work:
-        device = tensors.device if isinstance(tensors, Tensor) else tensors[0].device if tensors else _CPU
-        if device.type == "cuda":
-            self._gpu = device
-        work = Work(self.comm, device, getattr(opts, "asyncOp", True))
+    def _call(self, opts: Any, tensors: Any) -> Call:
+        first: Any = tensors[0] if isinstance(tensors, _LISTS) and tensors else tensors
+        stream = None
+        if getattr(first, "is_cuda", False):
+            self._gpu = first.device
+            stream = torch.cuda.current_stream(self._gpu)
+        return Call(self.comm, stream, getattr(opts, "asyncOp", True))
+
+    def _work(self, call: Call) -> Work:
+        if not call.is_async and call.stream is None and not call.detours:
+            return self._over
+        work = Work(call)
         if self._batch is not None:
             self._batch.parts.append(work)
         return work
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         op, factor = _reduction(opts)
-        with self._work(opts, tensors) as work:
-            for tensor in [tensors] if isinstance(tensors, Tensor) else tensors:
+        with self._call(opts, tensors) as call:
+            for tensor in tensors if isinstance(tensors, _LISTS) else [tensors]:
                 if tensor.is_sparse:
-                    self._sum_sparse(work, _scaled(tensor, factor), tensor, op)
+                    self._sum_sparse(call, _scaled(tensor, factor), tensor, op)
                 elif factor is None:
-                    work.track(work.calls.allreduce(work.write(tensor), op))
+                    call.requests.append(call.calls.allreduce(call.write(tensor), op))
                 else:
-                    work.track(work.calls.allreduce(work.read(_scaled(tensor, factor)), op, out=work.write(tensor)))
-        return work
+                    call.requests.append(
+                        call.calls.allreduce(call.read(_scaled(tensor, factor)), op, out=call.write(tensor))
+                    )
+        return self._work(call)
 
     allreduce_coalesced = allreduce
 
-    def _sum_sparse(self, work: Work, addend: Tensor, result: Tensor, op: str) -> None:
+    def _sum_sparse(self, call: Call, addend: Tensor, result: Tensor, op: str) -> None:
         """Blocks, because the result's size must be known to make room for it."""
         if op != "sum":
             raise InvalidError(f"there is no {op} of sparse tensors, only a sum")
         addend = addend.detach().coalesce()
-        entries = torch.empty(self.comm.size, dtype=torch.int64)
+        entries = torch.empty(self._size, dtype=torch.int64)
         self.comm.allgather(torch.tensor([addend._nnz()]), out=entries)
-        calls = (
-            self.comm.on_stream(torch.cuda.current_stream(addend.device).cuda_stream) if addend.is_cuda else self.comm
-        )
+        calls = self.comm.on_stream(call.stream.cuda_stream) if call.stream else self.comm
 
         def gathered(rows: Tensor) -> Tensor:
             everyones = rows.new_empty((int(entries.sum()), *rows.shape[1:]))
@@ -114,57 +127,63 @@ class ProcessGroup(dist.ProcessGroup):
         indices, values = gathered(addend.indices().T).T, gathered(addend.values())
         with torch.no_grad():
             result.copy_(torch.sparse_coo_tensor(indices, values, addend.shape, check_invariants=True).coalesce())
-        work.outputs.append(result)
+        call.outputs.append(result)
 
     def reduce(self, tensors: Any, opts: Any = None) -> Work:
-        with self._work(opts, tensors) as work:
+        with self._call(opts, tensors) as call:
             tensor, root, (op, factor) = _only(tensors), _root(opts), _reduction(opts)
-            work.track(work.calls.reduce(work.read(_scaled(tensor, factor)), op, root, out=work.write(tensor)))
-        return work
+            call.requests.append(
+                call.calls.reduce(call.read(_scaled(tensor, factor)), op, root, out=call.write(tensor))
+            )
+        return self._work(call)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
-        with self._work(opts, tensors) as work:
-            work.track(work.calls.broadcast(work.write(_only(tensors)), _root(opts)))
-        return work
+        with self._call(opts, tensors) as call:
+            call.requests.append(call.calls.broadcast(call.write(_only(tensors)), _root(opts)))
+        return self._work(call)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        with self._work(opts, inputs) as work:
-            blocks = [work.write(block) for block in (outputs if isinstance(inputs, Tensor) else _only(outputs))]
-            work.track(work.calls.allgather(work.read(_only(inputs)), out=blocks))
-        return work
+        with self._call(opts, inputs) as call:
+            blocks = [call.write(block) for block in (_only(outputs) if isinstance(inputs, _LISTS) else outputs)]
+            call.requests.append(call.calls.allgather(call.read(_only(inputs)), out=blocks))
+        return self._work(call)
 
     def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         """`outputs` has a list for each rank, with a tensor for each input."""
-        with self._work(opts, inputs) as work:
+        with self._call(opts, inputs) as call:
             for tensor, blocks in zip(inputs, zip(*outputs, strict=True), strict=True):
-                work.track(work.calls.allgather(work.read(tensor), out=[work.write(block) for block in blocks]))
-        return work
+                call.requests.append(
+                    call.calls.allgather(call.read(tensor), out=[call.write(block) for block in blocks])
+                )
+        return self._work(call)
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        with self._work(opts, inputs) as work:
+        with self._call(opts, inputs) as call:
             for output, tensor in zip(outputs, inputs, strict=True):
-                work.track(work.calls.allgather(work.read(tensor), out=work.write(output)))
-        return work
+                call.requests.append(call.calls.allgather(call.read(tensor), out=call.write(output)))
+        return self._work(call)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         op, factor = _reduction(opts)
-        with self._work(opts, outputs) as work:
+        with self._call(opts, outputs) as call:
             blocks = [
-                work.read(_scaled(block, factor))
-                for block in (inputs if isinstance(outputs, Tensor) else _only(inputs))
+                call.read(_scaled(block, factor))
+                for block in (_only(inputs) if isinstance(outputs, _LISTS) else inputs)
             ]
-            work.track(work.calls.reduce_scatter(blocks, op, out=work.write(_only(outputs))))
-        return work
+            call.requests.append(call.calls.reduce_scatter(blocks, op, out=call.write(_only(outputs))))
+        return self._work(call)
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         op, factor = _reduction(opts)
-        with self._work(opts, inputs) as work:
+        with self._call(opts, inputs) as call:
             for output, tensor in zip(outputs, inputs, strict=True):
-                work.track(work.calls.reduce_scatter(work.read(_scaled(tensor, factor)), op, out=work.write(output)))
-        return work
+                call.requests.append(
+                    call.calls.reduce_scatter(call.read(_scaled(tensor, factor)), op, out=call.write(output))
+                )
+        return self._work(call)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -172,33 +191,37 @@ class ProcessGroup(dist.ProcessGroup):
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_rows: Any, input_rows: Any, opts: Any = None
     ) -> Work:
-        def counts(whole: Tensor, rows: Sequence[int] | None) -> list[int]:
-            if not rows and len(whole) % self.comm.size:
-                raise InvalidError(f"all_to_all cannot cut {len(whole)} rows into {self.comm.size} equal blocks")
-            width = math.prod(whole.shape[1:])
-            return [part * width for part in rows] if rows else [whole.numel() // self.comm.size] * self.comm.size
+        with self._call(opts, tensor) as call:
+            sent, received = self._counts(tensor, input_rows), self._counts(output, output_rows)
+            call.requests.append(
+                call.calls.alltoall(call.read(tensor), out=call.write(output), counts=sent, out_counts=received)
+            )
+        return self._work(call)
 
-        with self._work(opts, tensor) as work:
-            sent, received = counts(tensor, input_rows), counts(output, output_rows)
-            work.track(work.calls.alltoall(work.read(tensor), out=work.write(output), counts=sent, out_counts=received))
-        return work
+    def _counts(self, whole: Tensor, rows: Sequence[int] | None) -> list[int]:
+        if rows:
+            width = math.prod(whole.shape[1:])
+            return [part * width for part in rows]
+        if whole.size(0) % self._size:
+            raise InvalidError(f"all_to_all cannot cut {whole.size(0)} rows into {self._size} equal blocks")
+        return [whole.numel() // self._size] * self._size
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        with self._work(opts, inputs) as work:
-            work.track(work.calls.alltoall(list(map(work.read, inputs)), out=list(map(work.write, outputs))))
-        return work
+        with self._call(opts, inputs) as call:
+            call.requests.append(call.calls.alltoall(list(map(call.read, inputs)), out=list(map(call.write, outputs))))
+        return self._work(call)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        with self._work(opts, inputs) as work:
-            blocks = [work.write(block) for listed in outputs for block in listed]
-            work.track(work.calls.gather(work.read(_only(inputs)), _root(opts), out=blocks))
-        return work
+        with self._call(opts, inputs) as call:
+            blocks = [call.write(block) for listed in outputs for block in listed]
+            call.requests.append(call.calls.gather(call.read(_only(inputs)), _root(opts), out=blocks))
+        return self._work(call)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        with self._work(opts, outputs) as work:
-            blocks = [work.read(block) for listed in inputs for block in listed]
-            work.track(work.calls.scatter(blocks, _root(opts), out=work.write(_only(outputs))))
-        return work
+        with self._call(opts, outputs) as call:
+            blocks = [call.read(block) for listed in inputs for block in listed]
+            call.requests.append(call.calls.scatter(blocks, _root(opts), out=call.write(_only(outputs))))
+        return self._work(call)
 
     def barrier(self, opts: Any = None) -> Work:
         """As with NCCL, a rank that uses a GPU arrives when its stream has."""
@@ -206,21 +229,21 @@ class ProcessGroup(dist.ProcessGroup):
             torch.cuda.current_stream(self._gpu).synchronize()
             self.comm.check()
         has_deadline = getattr(opts, "timeout", timedelta()) > timedelta()
-        with self._work(None if has_deadline else opts, []) as work:
-            work.track(work.calls.barrier())
+        with self._call(None if has_deadline else opts, []) as call:
+            call.requests.append(call.calls.barrier())
             if has_deadline and not opts.asyncOp:
-                work.wait(opts.timeout)
-        return work
+                call.requests[0].wait(opts.timeout.total_seconds())
+        return self._work(call)
 
     def send(self, tensors: Any, to: int, tag: int = 0) -> Work:
-        with self._work(None, tensors) as work:
-            work.track(work.calls.send(work.read(_only(tensors)), to, tag))
-        return work
+        with self._call(None, tensors) as call:
+            call.requests.append(call.calls.send(call.read(_only(tensors)), to, tag))
+        return self._work(call)
 
     def recv(self, tensors: Any, source: int | None, tag: int = 0) -> Work:
-        with self._work(None, tensors) as work:
-            work.track(work.calls.recv(work.write(_only(tensors)), source, tag))
-        return work
+        with self._call(None, tensors) as call:
+            call.requests.append(call.calls.recv(call.write(_only(tensors)), source, tag))
+        return self._work(call)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
@@ -238,6 +261,13 @@ class ProcessGroup(dist.ProcessGroup):
     def _end_coalescing(self, device: torch.device) -> Batch | None:
         batch, self._batch = self._batch, None
         return batch
+
+    # The base class would go through C++, and back to look for an override.
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
 
     def shutdown(self) -> None:
         self.comm.close()

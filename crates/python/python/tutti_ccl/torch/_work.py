@@ -1,93 +1,44 @@
-"""One call of torch.distributed: its tensors as Tutti takes them, and the wait for it."""
+"""The wait for a call of torch.distributed."""
 
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import timedelta
-from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from tutti_ccl._native import Calls, Communicator, Request
+from tutti_ccl.torch._call import Call
 
 # A future's callback may wait for a later future, as PowerSGD's do, so each that is pending has a thread.
 _COMPLETERS = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="tutti-future")
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
-        # The result of a functional collective has no memory of its own.
-        tensor = tensor.trigger_wait()
-    return tensor.detach() if tensor.requires_grad else tensor
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
 class Work(dist.Work):
-    """The calls are made within `with`, through `calls`, and each one's outcome is given to `track`."""
+    """A call that has been made."""
 
     _future: "Future[list[Tensor]] | None" = None
-    _stream: torch.cuda.Stream | None = None
     _copied: torch.cuda.Event | None = None
     _source = -1
 
-    def __init__(self, comm: Communicator, device: torch.device, is_async: bool) -> None:
+    def __init__(self, call: Call) -> None:
         super().__init__()
-        self._comm, self._is_async = comm, is_async
-        self.calls: Calls[Any, Any] = comm.nonblocking if is_async else comm
-        if device.type == "cuda":
-            self._stream = torch.cuda.current_stream(device)
-            self.calls = self.calls.on_stream(self._stream.cuda_stream)
-        self.outputs: list[Tensor] = []
-        self._used: list[Tensor] = []
-        self._requests: list[Request[Any]] = []
-        # Outputs that are not dense, each with its stand-in.
-        self._detours: list[tuple[Tensor, Tensor]] = []
-        self._lock = threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            # The other ranks would wait for this call.
-            self._comm.abort(str(error))
-        elif self._detours and not self._is_async:
-            self._copy_back(self._stream)
-
-    def read(self, tensor: Tensor) -> Tensor:
-        """An input, in dense memory."""
-        tensor = _plain(tensor)
-        self._used.append(tensor if _is_dense(tensor) else tensor.resolve_conj().resolve_neg().contiguous())
-        return self._used[-1]
-
-    def write(self, tensor: Tensor) -> Tensor:
-        """An output, in dense memory that has its values."""
-        self.outputs.append(tensor)
-        tensor = _plain(tensor)
-        dense = self.read(tensor)
-        if dense is not tensor:
-            self._detours.append((tensor, dense))
-        return dense
-
-    def track(self, request: Request[Any] | None) -> None:
-        if request is not None:
-            self._requests.append(request)
+        self._call, self._stream, self._lock = call, call.stream, threading.Lock()
+        self._requests = call.requests if call.is_async else []
+        if call.detours and not call.is_async:
+            self._copy_back(call.stream)
 
     def _copy_back(self, stream: torch.cuda.Stream | None) -> None:
         with self._lock, torch.inference_mode():
-            while self._detours:
-                tensor, dense = self._detours[-1]
+            while self._call.detours:
+                tensor, dense = self._call.detours[-1]
                 tensor.copy_(dense)
                 if stream is not None:
                     self._copied = stream.record_event()
-                self._detours.pop()
+                self._call.detours.pop()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """For CUDA tensors, makes the current stream wait."""
@@ -98,11 +49,11 @@ class Work(dist.Work):
             if received := request.wait(left, stream=stream.cuda_stream if stream else None):
                 self._source = received[0]
         if stream is not None and self._stream is not None and stream != self._stream:
-            if not self._is_async:
+            if not self._call.is_async:
                 stream.wait_stream(self._stream)
-            for tensor in self._used:
+            for tensor in self._call.used:
                 tensor.record_stream(stream)
-        if self._detours:
+        if self._call.detours:
             self._copy_back(stream)
         if stream is not None and self._copied is not None:
             stream.wait_event(self._copied)
@@ -131,7 +82,7 @@ class Work(dist.Work):
         self.wait()
 
     def result(self) -> list[Tensor]:
-        return self.outputs
+        return self._call.outputs
 
     def _source_rank(self) -> int:
         return self._source
@@ -153,7 +104,7 @@ class Work(dist.Work):
             # A stream of its own, so that only those who wait for the future wait for the call.
             with torch.Stream(self._stream.device) if self._stream else nullcontext():
                 failures.append(self._failure())
-                over.set_result(self.outputs)
+                over.set_result(self._call.outputs)
 
         over: Future[list[Tensor]] = Future(devices=[self._stream.device] if self._stream else None)
         self._future = over.then(conclude)

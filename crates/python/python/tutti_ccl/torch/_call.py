@@ -1,0 +1,50 @@
+"""One call of torch.distributed while it is made: its tensors as Tutti takes them."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tutti_ccl._native import Calls, Communicator, Request
+
+
+class Call:
+    """Tutti's calls are made within `with`, through `calls`, and their outcomes are added to `requests`."""
+
+    __slots__ = ("comm", "calls", "stream", "is_async", "requests", "outputs", "used", "detours")
+
+    def __init__(self, comm: Communicator, stream: torch.cuda.Stream | None, is_async: bool) -> None:
+        self.comm, self.stream, self.is_async = comm, stream, is_async
+        self.calls: Calls[Any, Any] = comm.nonblocking if is_async else comm
+        if stream is not None:
+            self.calls = self.calls.on_stream(stream.cuda_stream)
+        self.requests: list[Request[Any]] = []
+        self.outputs: list[Tensor] = []
+        self.used: list[Tensor] = []
+        # Outputs that are not dense, each with its stand-in.
+        self.detours: list[tuple[Tensor, Tensor]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            # The other ranks would wait for this call.
+            self.comm.abort(str(error))
+
+    def read(self, tensor: Tensor, is_output: bool = False) -> Tensor:
+        """The tensor's values in dense memory, which is its own if it can be."""
+        if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
+            # The result of a functional collective has no memory of its own.
+            tensor = tensor.trigger_wait()
+        dense = tensor = tensor.detach() if tensor.requires_grad else tensor
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            dense = tensor.resolve_conj().resolve_neg().contiguous()
+            if is_output:
+                self.detours.append((tensor, dense))
+        self.used.append(dense)
+        return dense
+
+    def write(self, tensor: Tensor) -> Tensor:
+        self.outputs.append(tensor)
+        return self.read(tensor, True)
