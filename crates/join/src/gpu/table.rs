@@ -86,6 +86,9 @@ impl GpuTable {
             );
             match request.role {
                 Role::NullFlag => Ok(Column::fixed(column.validity(card, self.frame.len)?, 1)),
+                _ if let Some(rule) = request.respelled => Err(Error::Invalid(format!(
+                    "comparing text keys as {rule} is not supported for tables on the GPU"
+                ))),
                 _ if has == wanted || is_alike => Ok(column.clone()),
                 _ => Err(Error::Invalid(format!(
                     "widening {} from {has} to {wanted} is not supported on the GPU; cast it before the upload",
@@ -124,7 +127,10 @@ impl Gpu<'_> {
         let mut summary = Summary::default();
         summary.input_rows = tables.map(|table| table.rows() as u64);
         summary.enter(Phase::Exchange);
-        let plan = &Plan::agree(comm, tables.map(|table| &*table.schema), options)?;
+        let has_nulls =
+            tables.map(|table| table.frame.columns.iter().map(|column| column.valid.is_some()).collect_vec());
+        let plan =
+            &Plan::agree(comm, [0, 1].map(|side| (&*tables[side].schema, &has_nulls[side][..])), options)?;
         let (terms, rooms) =
             (Terms::agree(comm, summary.input_rows.map(Some), plan, options)?, Rooms::agree(self, options)?);
         let frame = |side: usize| together(comm, tables[side].frame_for(card, &plan.layouts[side]));
