@@ -68,6 +68,7 @@ def test_calls_on_device_memory(comm):
         comm.allreduce(shared)
         assert (shared.get() == 3).all()
 
+    comm.barrier()
     with pytest.raises(tutti_ccl.MismatchError, match="a collective on the GPU"):
         comm.allreduce(data if me else base)
 
