@@ -88,7 +88,9 @@ def main() -> None:
     if options.mode == "numpy":
         runs = []
         for peer in (peer for peer in PEERS if peer.name in options.peers.split(",")):
-            start, environment = mpirun(peer, install(peer, options.folder.resolve()), options.ranks)
+            prefix = install(peer, options.folder.resolve())
+            start, environment = mpirun(peer, prefix, options.ranks)
+            environment["MPI4PY_LIBMPI"] = str(min(prefix.glob("lib/libmpi.so.*")))
             runs.append((peer.name, last_line([[*start, sys.executable, RANK, "numpy", options.sizes]], environment)))
     else:
         arguments = [options.sizes, options.collectives] if options.mode == "torch" else [options.delay, options.steps]

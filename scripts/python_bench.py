@@ -39,6 +39,8 @@ def medians(comm: tutti_ccl.Communicator, pair: tuple[Call, Call], rounds: int) 
 def beside_mpi4py(comm: tutti_ccl.Communicator, sizes: str) -> Iterator[Case]:
     from mpi4py import MPI
 
+    if MPI.COMM_WORLD.size != comm.size:
+        sys.exit(f"mpi4py has loaded an MPI that is not the launcher's: {MPI.Get_library_version()}")
     for size in map(int, sizes.split(",")):
         data, out = np.full(size // 4, 0, np.float32), np.full(size // 4, 0, np.float32)
         theirs = MPI.COMM_WORLD.Allreduce

@@ -143,7 +143,7 @@ impl fmt::Display for Call {
             Form::Split => return f.write_str("split"),
             Form::StartUp => return f.write_str("start-up"),
             Form::Lateness => return f.write_str("lateness"),
-            Form::Offloaded => return f.write_str("a collective on the GPU, or on a list of large blocks"),
+            Form::Offloaded => return f.write_str("a collective on the GPU, or a scatter of a large list"),
             _ if kind == Kind::Barrier => return f.write_str("barrier"),
             Form::Uneven => write!(f, "{kind}v({count} x {dtype} in all")?,
             Form::Even if kind.has_block_per_rank() => write!(f, "{kind}({count} x {dtype} per rank")?,

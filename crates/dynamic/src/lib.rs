@@ -22,8 +22,8 @@ mod item;
 mod memory;
 mod operation;
 mod pending;
+mod scatter;
 mod slices;
-mod star;
 mod transfer;
 
 pub use endpoint::Endpoint;

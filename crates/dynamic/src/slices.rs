@@ -7,7 +7,7 @@ use tutti_ccl::schedule::plan::{Area, Counts, OwnedCounts};
 use tutti_ccl::{Communicator, RawBuffers, RawCall};
 
 use crate::memory::Executor;
-use crate::{Error, Region, Result, Side, star};
+use crate::{Error, Region, Result, Side, scatter};
 
 const LEAST_SLICE_BYTES: usize = 16 << 10;
 
@@ -60,9 +60,9 @@ pub(crate) unsafe fn run<E: Executor>(
     let (part, element) = ((Offload(comm).collective(call.kind, call.root)?, comm.rank()), call.dtype.size());
     let sides =
         [blocks(input, Area::Input, call, part, width)?, blocks(output, Area::Output, call, part, width)?];
-    if E::IS_HOST && star::suits(call) {
+    if E::IS_HOST && scatter::suits(call) {
         // SAFETY: the caller's promise, and the blocks have the call's lengths.
-        return unsafe { star::run(comm, call, &sides) };
+        return unsafe { scatter::run(comm, call, &sides[0], sides[1][0]) };
     }
     let (slice, largest) = (
         (executor.slice_bytes() / comm.size()).max(LEAST_SLICE_BYTES) / 64 * 64 / element,

@@ -114,6 +114,11 @@ def test_uneven_blocks(comm):
     comm.gather(-own, 1, out=listed if me == 1 else [], counts=counts)
     same(listed[1], -blocks[1] if me == 1 else listed[1]), same(own, blocks[me])
 
+    # The root receives into a block that it sends.
+    rows = np.repeat(np.arange(3), 50_000).reshape(3, -1)
+    comm.scatter(list(rows) if me == 0 else [], out=rows[1])
+    assert (rows[1] == me).all()
+
     def parcel(source, to):
         return values(source, 30_000 * source + to, block=to)
 

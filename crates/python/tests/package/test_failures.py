@@ -64,8 +64,8 @@ def test_a_wrong_call_says_why_on_all_ranks(words):
 def test_ranks_that_disagree(comm):
     with pytest.raises(MismatchError, match=r"allreduce\(4 x f32, sum\), but rank 1 called allreduce\(4 x i32"):
         comm.split(0).allreduce(np.zeros(4, ["f4", "i4"][comm.rank]))
-    with pytest.raises(MismatchError, match=r"gather\(1048576 x u8 per rank, root 0\), but rank 1 .*root 1"):
-        comm.split(0).gather(np.zeros(1 << 20, "u1"), comm.rank, out=list(np.zeros((2, 1 << 20), "u1")))
+    with pytest.raises(MismatchError, match=r"scatter\(1048576 x u8 per rank, root 0\), but rank 1 .*root 1"):
+        comm.split(0).scatter(list(np.zeros((2, 1 << 20), "u1")), comm.rank, out=np.zeros(1 << 20, "u1"))
     # Lists go in slices, and one rank's blocks are exactly so many of the other's.
     length = (comm.rank + 1) << 20
     with pytest.raises(MismatchError):

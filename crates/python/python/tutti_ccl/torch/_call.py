@@ -1,5 +1,6 @@
 """One call of torch.distributed while it is made: its tensors as Tutti takes them."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -32,19 +33,27 @@ class Call:
             # The other ranks would wait for this call.
             self.comm.abort(str(error))
 
-    def read(self, tensor: Tensor, is_output: bool = False) -> Tensor:
-        """The tensor's values in dense memory, which is its own if it can be."""
-        if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
-            # The result of a functional collective has no memory of its own.
-            tensor = tensor.trigger_wait()
-        dense = tensor = tensor.detach() if tensor.requires_grad else tensor
-        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-            dense = tensor.resolve_conj().resolve_neg().contiguous()
-            if is_output:
-                self.detours.append((tensor, dense))
-        self.used.append(dense)
+    def read(self, tensors: Sequence[Tensor], is_output: bool = False) -> list[Tensor]:
+        """The values of each tensor in dense memory, which is its own if it can be."""
+        dense = [
+            tensor
+            if type(tensor) is Tensor
+            and tensor.is_contiguous()
+            and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+            else self._stand_in(tensor, is_output)
+            for tensor in tensors
+        ]
+        self.used += dense
         return dense
 
-    def write(self, tensor: Tensor) -> Tensor:
-        self.outputs.append(tensor)
-        return self.read(tensor, True)
+    def write(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        self.outputs += tensors
+        return self.read(tensors, True)
+
+    def _stand_in(self, tensor: Tensor, is_output: bool) -> Tensor:
+        # The result of a functional collective has no memory of its own.
+        tensor = (tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor).detach()
+        dense = tensor.resolve_conj().resolve_neg().contiguous()
+        if is_output and dense is not tensor:
+            self.detours.append((tensor, dense))
+        return dense

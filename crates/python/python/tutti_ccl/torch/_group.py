@@ -20,9 +20,8 @@ from tutti_ccl.torch._call import Call
 from tutti_ccl.torch._work import Batch, Work
 
 NAME = "tutti"
+Tensors = Sequence[Tensor]
 
-# Asking whether something is a tensor takes several times as long.
-_LISTS = (list, tuple)
 _CPU = torch.device("cpu")
 _NAMES = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "PREMUL_SUM": "sum"}
 _NAMES |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
@@ -40,25 +39,29 @@ def _reduction(opts: Any) -> tuple[Any, Tensor | float | None]:
     return _OPERATORS[key], op.__getstate__()[1] if key == _PREMUL_SUM else None
 
 
-def _scaled(tensor: Tensor, factor: Tensor | float | None) -> Tensor:
+def _scaled(tensors: Tensors, factor: Tensor | float | None) -> Tensors:
     if factor is None:
-        return tensor
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        raise InvalidError(f"PREMUL_SUM needs floats, not {tensor.dtype}")
-    return (tensor.detach() * (factor.reshape(()) if isinstance(factor, Tensor) else factor)).to(tensor.dtype)
+        return tensors
+    if not all(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+        raise InvalidError(f"PREMUL_SUM needs floats, not {tensors[0].dtype}")
+    scalar = factor.reshape(()) if isinstance(factor, Tensor) else factor
+    return [(tensor.detach() * scalar).to(tensor.dtype) for tensor in tensors]
 
 
 def _root(opts: Any) -> int:
     return int(getattr(opts, "rootRank", opts or 0))
 
 
-def _only(tensors: Any) -> Any:
+def _only(listed: Sequence[Any]) -> Any:
     """The tensor, or the list of them, that most calls pass in a list of one."""
-    if not isinstance(tensors, _LISTS):
-        return tensors
-    if len(tensors) != 1:
-        raise InvalidError(f"a rank passes one tensor to this call, not {len(tensors)}")
-    return tensors[0]
+    if len(listed) != 1:
+        raise InvalidError(f"a rank passes one tensor to this call, not {len(listed)}")
+    return listed[0]
+
+
+def _listed(tensors: Any) -> Tensors:
+    """Programs that call the group themselves may pass a bare tensor."""
+    return tensors if isinstance(tensors, (list, tuple)) else [tensors]
 
 
 class ProcessGroup(dist.ProcessGroup):
@@ -78,11 +81,10 @@ class ProcessGroup(dist.ProcessGroup):
         # For all blocking calls on the CPU, to which making one each would add a third.
         self._over = Work(Call(self.comm, None, False))
 
-    def _call(self, opts: Any, tensors: Any) -> Call:
-        first: Any = tensors[0] if isinstance(tensors, _LISTS) and tensors else tensors
+    def _call(self, opts: Any, tensors: Tensors) -> Call:
         stream = None
-        if getattr(first, "is_cuda", False):
-            self._gpu = first.device
+        if tensors and tensors[0].is_cuda:
+            self._gpu = tensors[0].device
             stream = torch.cuda.current_stream(self._gpu)
         return Call(self.comm, stream, getattr(opts, "asyncOp", True))
 
@@ -95,17 +97,16 @@ class ProcessGroup(dist.ProcessGroup):
         return work
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        op, factor = _reduction(opts)
+        tensors, (op, factor) = _listed(tensors), _reduction(opts)
         with self._call(opts, tensors) as call:
-            for tensor in tensors if isinstance(tensors, _LISTS) else [tensors]:
-                if tensor.is_sparse:
-                    self._sum_sparse(call, _scaled(tensor, factor), tensor, op)
-                elif factor is None:
-                    call.requests.append(call.calls.allreduce(call.write(tensor), op))
-                else:
-                    call.requests.append(
-                        call.calls.allreduce(call.read(_scaled(tensor, factor)), op, out=call.write(tensor))
-                    )
+            if tensors and tensors[0].is_sparse:
+                self._sum_sparse(call, _only(_scaled(tensors, factor)), tensors[0], op)
+            elif factor is None:
+                for tensor in call.write(tensors):
+                    call.requests.append(call.calls.allreduce(tensor, op))
+            else:
+                for tensor, out in zip(call.read(_scaled(tensors, factor)), call.write(tensors), strict=True):
+                    call.requests.append(call.calls.allreduce(tensor, op, out=out))
         return self._work(call)
 
     allreduce_coalesced = allreduce
@@ -129,60 +130,51 @@ class ProcessGroup(dist.ProcessGroup):
             result.copy_(torch.sparse_coo_tensor(indices, values, addend.shape, check_invariants=True).coalesce())
         call.outputs.append(result)
 
-    def reduce(self, tensors: Any, opts: Any = None) -> Work:
+    def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        op, factor = _reduction(opts)
         with self._call(opts, tensors) as call:
-            tensor, root, (op, factor) = _only(tensors), _root(opts), _reduction(opts)
-            call.requests.append(
-                call.calls.reduce(call.read(_scaled(tensor, factor)), op, root, out=call.write(tensor))
-            )
+            tensor, out = _only(call.read(_scaled(tensors, factor))), _only(call.write(tensors))
+            call.requests.append(call.calls.reduce(tensor, op, _root(opts), out=out))
         return self._work(call)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
-        with self._call(opts, tensors) as call:
-            call.requests.append(call.calls.broadcast(call.write(_only(tensors)), _root(opts)))
+        with self._call(opts, tensors := _listed(tensors)) as call:
+            call.requests.append(call.calls.broadcast(_only(call.write(tensors)), _root(opts)))
         return self._work(call)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         with self._call(opts, inputs) as call:
-            blocks = [call.write(block) for block in (_only(outputs) if isinstance(inputs, _LISTS) else outputs)]
-            call.requests.append(call.calls.allgather(call.read(_only(inputs)), out=blocks))
+            call.requests.append(call.calls.allgather(_only(call.read(inputs)), out=call.write(_only(outputs))))
         return self._work(call)
 
-    def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         """`outputs` has a list for each rank, with a tensor for each input."""
         with self._call(opts, inputs) as call:
-            for tensor, blocks in zip(inputs, zip(*outputs, strict=True), strict=True):
-                call.requests.append(
-                    call.calls.allgather(call.read(tensor), out=[call.write(block) for block in blocks])
-                )
+            for tensor, blocks in zip(call.read(inputs), zip(*outputs, strict=True), strict=True):
+                call.requests.append(call.calls.allgather(tensor, out=call.write(blocks)))
         return self._work(call)
 
-    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         with self._call(opts, inputs) as call:
-            for output, tensor in zip(outputs, inputs, strict=True):
-                call.requests.append(call.calls.allgather(call.read(tensor), out=call.write(output)))
+            for tensor, out in zip(call.read(inputs), call.write(outputs), strict=True):
+                call.requests.append(call.calls.allgather(tensor, out=out))
         return self._work(call)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         op, factor = _reduction(opts)
         with self._call(opts, outputs) as call:
-            blocks = [
-                call.read(_scaled(block, factor))
-                for block in (_only(inputs) if isinstance(outputs, _LISTS) else inputs)
-            ]
-            call.requests.append(call.calls.reduce_scatter(blocks, op, out=call.write(_only(outputs))))
+            blocks = call.read(_scaled(_only(inputs), factor))
+            call.requests.append(call.calls.reduce_scatter(blocks, op, out=_only(call.write(outputs))))
         return self._work(call)
 
-    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         op, factor = _reduction(opts)
         with self._call(opts, inputs) as call:
-            for output, tensor in zip(outputs, inputs, strict=True):
-                call.requests.append(
-                    call.calls.reduce_scatter(call.read(_scaled(tensor, factor)), op, out=call.write(output))
-                )
+            for tensor, out in zip(call.read(_scaled(inputs, factor)), call.write(outputs), strict=True):
+                call.requests.append(call.calls.reduce_scatter(tensor, op, out=out))
         return self._work(call)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
@@ -191,11 +183,10 @@ class ProcessGroup(dist.ProcessGroup):
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_rows: Any, input_rows: Any, opts: Any = None
     ) -> Work:
-        with self._call(opts, tensor) as call:
+        with self._call(opts, [tensor]) as call:
             sent, received = self._counts(tensor, input_rows), self._counts(output, output_rows)
-            call.requests.append(
-                call.calls.alltoall(call.read(tensor), out=call.write(output), counts=sent, out_counts=received)
-            )
+            [tensor], [out] = call.read([tensor]), call.write([output])
+            call.requests.append(call.calls.alltoall(tensor, out=out, counts=sent, out_counts=received))
         return self._work(call)
 
     def _counts(self, whole: Tensor, rows: Sequence[int] | None) -> list[int]:
@@ -206,21 +197,21 @@ class ProcessGroup(dist.ProcessGroup):
             raise InvalidError(f"all_to_all cannot cut {whole.size(0)} rows into {self._size} equal blocks")
         return [whole.numel() // self._size] * self._size
 
-    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         with self._call(opts, inputs) as call:
-            call.requests.append(call.calls.alltoall(list(map(call.read, inputs)), out=list(map(call.write, outputs))))
+            call.requests.append(call.calls.alltoall(call.read(inputs), out=call.write(outputs)))
         return self._work(call)
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         with self._call(opts, inputs) as call:
-            blocks = [call.write(block) for listed in outputs for block in listed]
-            call.requests.append(call.calls.gather(call.read(_only(inputs)), _root(opts), out=blocks))
+            blocks = call.write(_only(outputs)) if outputs else []
+            call.requests.append(call.calls.gather(_only(call.read(inputs)), _root(opts), out=blocks))
         return self._work(call)
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         with self._call(opts, outputs) as call:
-            blocks = [call.read(block) for listed in inputs for block in listed]
-            call.requests.append(call.calls.scatter(blocks, _root(opts), out=call.write(_only(outputs))))
+            blocks = call.read(_only(inputs)) if inputs else []
+            call.requests.append(call.calls.scatter(blocks, _root(opts), out=_only(call.write(outputs))))
         return self._work(call)
 
     def barrier(self, opts: Any = None) -> Work:
@@ -235,17 +226,17 @@ class ProcessGroup(dist.ProcessGroup):
                 call.requests[0].wait(opts.timeout.total_seconds())
         return self._work(call)
 
-    def send(self, tensors: Any, to: int, tag: int = 0) -> Work:
+    def send(self, tensors: Tensors, to: int, tag: int = 0) -> Work:
         with self._call(None, tensors) as call:
-            call.requests.append(call.calls.send(call.read(_only(tensors)), to, tag))
+            call.requests.append(call.calls.send(_only(call.read(tensors)), to, tag))
         return self._work(call)
 
-    def recv(self, tensors: Any, source: int | None, tag: int = 0) -> Work:
+    def recv(self, tensors: Tensors, source: int | None, tag: int = 0) -> Work:
         with self._call(None, tensors) as call:
-            call.requests.append(call.calls.recv(call.write(_only(tensors)), source, tag))
+            call.requests.append(call.calls.recv(_only(call.write(tensors)), source, tag))
         return self._work(call)
 
-    def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
 
     # Their names before PyTorch 2.13.
