@@ -228,6 +228,10 @@ def test_work_is_asynchronous(me, device):
         dist.barrier(other)
         dist.all_reduce(data)
     assert (data == 2).all()
+    # A callback may wait for a later call.
+    again = dist.all_reduce(data, async_op=True).get_future()
+    assert (again.then(lambda _: dist.all_reduce(data, async_op=True).get_future().wait()[0]).wait() == 8).all()
+    dist.barrier(timeout=timedelta(seconds=30)) if torch.__version__ >= "2.13" else None
 
 
 @ranks(2)

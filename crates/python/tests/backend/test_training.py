@@ -127,6 +127,17 @@ def test_mistakes_raise_on_all_ranks(me):
     dist.barrier()
 
 
+def test_a_rank_exits_with_a_future_pending():
+    script = """if True:
+        import threading, torch, torch.distributed as dist, tutti_ccl.torch
+        from datetime import timedelta
+        store, groups = dist.HashStore(), []
+        join = lambda rank: groups.append(tutti_ccl.torch.ProcessGroup(store, rank, 2, timedelta(hours=1)))
+        (other := threading.Thread(target=join, args=[1])).start(), join(0), other.join()
+        groups[0].allreduce(torch.ones(1)).get_future().add_done_callback(lambda _: print("ended"))"""
+    assert output_of(sys.executable, "-c", script) == "ended\n"
+
+
 @functools.cache
 def loss_of_one_process():
     return final_loss(output_of(*TORCHRUN, "--standalone", "--nproc-per-node", 1, EXAMPLE))

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import timedelta
 
@@ -12,9 +11,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from tutti_ccl.torch._call import Call
-
-# A future's callback may wait for a later future, as PowerSGD's do, so each that is pending has a thread.
-_COMPLETERS = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="tutti-future")
+from tutti_ccl.torch._completers import POOL
 
 
 class Work(dist.Work):
@@ -109,7 +106,7 @@ class Work(dist.Work):
         over: Future[list[Tensor]] = Future(devices=[self._stream.device] if self._stream else None)
         self._future = over.then(conclude)
         if self._requests:
-            _COMPLETERS.submit(complete)
+            POOL.submit(complete)
         else:
             complete()
         return self._future
