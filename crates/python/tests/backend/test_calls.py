@@ -273,6 +273,10 @@ def test_streams_and_graphs(me, device):
             work = dist.all_reduce(data.fill_(me + 1), async_op=is_async)
         work.wait() if is_async else torch.cuda.current_stream().wait_stream(side)
         assert (data == 3).all()
+    with torch.cuda.stream(side):
+        # It blocks even so, and leaves work in its stream.
+        summed = dist.all_reduce(data.to_sparse(), async_op=True).get_future()
+    assert (summed.wait()[0].to_dense() == 6).all()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         dist.all_reduce(data.add_(1))
     graph.replay(), graph.replay()

@@ -46,7 +46,7 @@ class Work(dist.Work):
             if received := request.wait(left, stream=stream.cuda_stream if stream else None):
                 self._source = received[0]
         if stream is not None and self._stream is not None and stream != self._stream:
-            if not self._call.is_async:
+            if not self._requests:
                 stream.wait_stream(self._stream)
             for tensor in self._call.used:
                 tensor.record_stream(stream)
