@@ -77,6 +77,7 @@ def main() -> None:
     parser.add_argument("--collectives", default=COLLECTIVES)
     parser.add_argument("--rate", help="of each host's link, such as 1gbit; it needs root")
     parser.add_argument("--delay", default="0", help="the seconds by which one rank is slow in each step of ddp")
+    parser.add_argument("--bucket", default="0", help="the MiB in a bucket of ddp [default: PyTorch's]")
     parser.add_argument("--steps", default="11")
     parser.add_argument("--peers", default=",".join(peer.name for peer in PEERS), help="default: %(default)s")
     parser.add_argument("--folder", type=Path, default=ROOT / ".peers", help="where the MPIs are installed")
@@ -93,7 +94,11 @@ def main() -> None:
             environment["MPI4PY_LIBMPI"] = str(min(prefix.glob("lib/libmpi.so.*")))
             runs.append((peer.name, last_line([[*start, sys.executable, RANK, "numpy", options.sizes]], environment)))
     else:
-        arguments = [options.sizes, options.collectives] if options.mode == "torch" else [options.delay, options.steps]
+        arguments = (
+            [options.sizes, options.collectives]
+            if options.mode == "torch"
+            else [options.delay, options.bucket, options.steps]
+        )
         runs = [("gloo", under_torchrun(options.ranks, options.rate, options.mode, *arguments))]
     print(table(runs))
 

@@ -1,6 +1,6 @@
 """One rank of compare_python.py. It times Tutti and a peer in turn, and rank 0 prints pairs of results as JSON.
 
-Usage: python_bench.py numpy SIZES | torch SIZES COLLECTIVES | ddp SECONDS_OF_DELAY STEPS
+Usage: python_bench.py numpy SIZES | torch SIZES COLLECTIVES | ddp SECONDS_OF_DELAY BUCKET_MIB STEPS
 """
 
 import json
@@ -58,7 +58,7 @@ def beside_gloo(sizes: str, collectives: str) -> Iterator[Case]:
             yield collective, size, (prepare(collective, size), prepare(collective, size, gloo))
 
 
-def ddp_steps(delay: float) -> Iterator[Case]:
+def ddp_steps(delay: float, bucket_mib: int | None) -> Iterator[Case]:
     """25 million parameters, and 4 samples a rank. The last rank sleeps before each backward pass."""
     import torch
     import torch.distributed as dist
@@ -66,7 +66,9 @@ def ddp_steps(delay: float) -> Iterator[Case]:
 
     def trainer(group: dist.ProcessGroup | None) -> Call:
         layers = [module for _ in range(24) for module in (nn.Linear(1024, 1024), nn.LayerNorm(1024), nn.GELU())]
-        model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), process_group=group)
+        model = nn.parallel.DistributedDataParallel(
+            nn.Sequential(*layers), process_group=group, bucket_cap_mb=bucket_mib
+        )
         optimizer, inputs = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(4, 1024)
 
         def step() -> None:
@@ -95,8 +97,10 @@ def main() -> None:
         warnings.simplefilter("ignore", FutureWarning)
         dist.init_process_group("tutti")
         comm = communicator()
-        cases = beside_gloo(*arguments) if mode == "torch" else ddp_steps(float(arguments[0]))
-        rounds = rounds if mode == "torch" else int(arguments[1])
+        cases = (
+            beside_gloo(*arguments) if mode == "torch" else ddp_steps(float(arguments[0]), int(arguments[1]) or None)
+        )
+        rounds = rounds if mode == "torch" else int(arguments[2])
     results = [
         {"collective": name, "bytes": size, "time_us": seconds * 1e6}
         for name, size, pair in cases
