@@ -22,6 +22,8 @@ pub(crate) enum Form {
     Lateness,
     /// Where ranks meet for a call that is run elsewhere.
     Offloaded,
+    /// The same for one that is run as messages.
+    AsMessages,
 }
 
 /// A collective call, without its buffers.
@@ -143,7 +145,8 @@ impl fmt::Display for Call {
             Form::Split => return f.write_str("split"),
             Form::StartUp => return f.write_str("start-up"),
             Form::Lateness => return f.write_str("lateness"),
-            Form::Offloaded => return f.write_str("a collective on the GPU, or a scatter of a large list"),
+            Form::Offloaded => return f.write_str("a collective on the GPU"),
+            Form::AsMessages => return f.write_str("a collective on a list of large blocks"),
             _ if kind == Kind::Barrier => return f.write_str("barrier"),
             Form::Uneven => write!(f, "{kind}v({count} x {dtype} in all")?,
             Form::Even if kind.has_block_per_rank() => write!(f, "{kind}({count} x {dtype} per rank")?,

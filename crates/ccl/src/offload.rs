@@ -114,7 +114,22 @@ impl Offload<'_> {
 
     /// Gives every rank the entries of all, and fails unless they are for the same call. `sequence` numbers it in that error.
     pub fn meet(self, sequence: u64, own: &Attendance, all: &mut [Attendance]) -> Result<()> {
-        let call = Call { form: Form::Offloaded, ..Call::new(Kind::Allgather, DType::U64, own.len()) };
+        self.meet_as(Form::Offloaded, sequence, own, all)
+    }
+
+    /// Fails unless all ranks make this call, which the caller then runs as messages.
+    pub fn compare(self, RawCall { kind, dtype, root, counts, .. }: RawCall) -> Result<()> {
+        let own = Self::attendance(
+            &Call { root, ..Call::with_counts(kind, dtype, counts) },
+            counts,
+            0,
+            Default::default(),
+        );
+        self.meet_as(Form::AsMessages, self.0.calls_made() + 1, &own, &mut vec![own; self.0.size()])
+    }
+
+    fn meet_as(self, form: Form, sequence: u64, own: &Attendance, all: &mut [Attendance]) -> Result<()> {
+        let call = Call { form, ..Call::new(Kind::Allgather, DType::U64, own.len()) };
         self.0.run_into(call, Counts::Even(call.count), own, all.as_flattened_mut())?;
         let side = |rank: usize| (rank, Signature::from(all[rank][0]) | Signature::from(all[rank][1]) << 64);
         match all.iter().position(|other| other[..2] != all[0][..2]) {

@@ -1,7 +1,7 @@
 //! A scatter of large blocks that lie apart on the host. Packing would leave the root with all the copying, twice
 //! over. As messages, all ranks fetch their blocks at once.
 
-use tutti_ccl::offload::{Attendance, Call, Offload};
+use tutti_ccl::offload::Offload;
 use tutti_ccl::{Communicator, Direction, Kind, Message, RawCall};
 
 use crate::memory::pointer;
@@ -18,12 +18,8 @@ pub(crate) fn suits(call: RawCall) -> bool {
 /// # Safety
 /// The blocks must be those of the call, and valid during it.
 pub(crate) unsafe fn run(comm: &Communicator, raw: RawCall, blocks: &[Region], output: Region) -> Result<()> {
-    let RawCall { kind, dtype, root, counts, .. } = raw;
-    let mut call = Call::with_counts(kind, dtype, counts);
-    call.root = root;
-    let own = Offload::attendance(&call, counts, 0, Default::default());
-    Offload(comm).meet(comm.calls_made() + 1, &own, &mut vec![Attendance::default(); comm.size()])?;
-
+    let RawCall { dtype, root, .. } = raw;
+    Offload(comm).compare(raw)?;
     let message = |direction, peer, block: Region| Message {
         direction,
         peer,
