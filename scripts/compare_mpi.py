@@ -47,7 +47,7 @@ def install(peer: Peer, folder: Path) -> Path:
 
 
 def build() -> Path:
-    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+    subprocess.run(["cargo", "build", "--release", "--quiet", "--bin", "tutti"], cwd=ROOT, check=True)
     return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/tutti"
 
 

@@ -19,6 +19,17 @@ pub struct Rank {
     endpoint: Mutex<Option<Endpoint>>,
 }
 
+/// Python gets a panic as an exception and may go on, so the peers must not be left waiting.
+struct AbortOnPanic<'a>(&'a AbortHandle);
+
+impl Drop for AbortOnPanic<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.abort("Tutti has a bug");
+        }
+    }
+}
+
 impl Rank {
     pub fn new(comm: Communicator) -> Arc<Self> {
         let (rank, size, abort) = (comm.rank(), comm.size(), comm.abort_handle());
@@ -48,6 +59,7 @@ impl Rank {
         py: Python,
         work: impl FnOnce(&Endpoint) -> Result<T, E> + Send,
     ) -> PyResult<T> {
+        let _guard = AbortOnPanic(&self.abort);
         signals::waiting(py, || {
             work(self.lock()?.as_ref().ok_or_else(|| invalid("the communicator is closed"))?)
                 .map_err(Raise::raise)
