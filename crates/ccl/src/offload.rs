@@ -14,10 +14,11 @@ use crate::call::Form;
 use crate::messages::Mailbox;
 use crate::net::Team;
 use crate::protocol::frames::Signature;
+pub use crate::raw::Located;
 pub use crate::select::Source;
 use crate::select::Task;
 use crate::shm::{Extent, Heap, Mapping};
-use crate::{Communicator, DType, Element, Error, LateRanks, Result};
+use crate::{Communicator, DType, Element, Error, LateRanks, Op, RawBuffers, RawCall, Result};
 
 /// The words that a rank brings to a meeting.
 pub const NOTE_WORDS: usize = 4;
@@ -42,9 +43,23 @@ pub struct Choice {
 
 impl Offload<'_> {
     /// The collective of a call.
+    #[inline(always)]
     pub fn collective(self, kind: Kind, root: usize) -> Result<Collective> {
-        let custom = self.0.with_engine(|engine| Ok(engine.selector().custom(kind)))?;
+        let custom = match kind {
+            Kind::Custom => self.0.with_engine(|engine| Ok(engine.selector().custom(kind)))?,
+            _ => None,
+        };
         Ok(custom.map_or_else(|| Collective::rooted(kind, self.0.size(), root), Ok)?)
+    }
+
+    /// Checks a call and its buffers. An error here has not failed the communicator yet.
+    #[inline(always)]
+    pub fn examine(self, call: RawCall, buffers: RawBuffers) -> Result<(Call, Collective, Located)> {
+        let RawCall { kind, dtype, op, root, counts } = call;
+        let collective = self.collective(kind, root)?;
+        let op = if kind.combines() { op } else { Op::Sum };
+        let call = Call { op, root: collective.root(), ..Call::with_counts(kind, dtype, counts) };
+        Ok((call, collective, buffers.locate(&call, collective, counts, self.0.rank())?))
     }
 
     /// The caller's choice for a call.
@@ -99,7 +114,22 @@ impl Offload<'_> {
 
     /// Gives every rank the entries of all, and fails unless they are for the same call. `sequence` numbers it in that error.
     pub fn meet(self, sequence: u64, own: &Attendance, all: &mut [Attendance]) -> Result<()> {
-        let call = Call { form: Form::Offloaded, ..Call::new(Kind::Allgather, DType::U64, own.len()) };
+        self.meet_as(Form::Offloaded, sequence, own, all)
+    }
+
+    /// Fails unless all ranks make this call, which the caller then runs as messages.
+    pub fn compare(self, RawCall { kind, dtype, root, counts, .. }: RawCall) -> Result<()> {
+        let own = Self::attendance(
+            &Call { root, ..Call::with_counts(kind, dtype, counts) },
+            counts,
+            0,
+            Default::default(),
+        );
+        self.meet_as(Form::AsMessages, self.0.calls_made() + 1, &own, &mut vec![own; self.0.size()])
+    }
+
+    fn meet_as(self, form: Form, sequence: u64, own: &Attendance, all: &mut [Attendance]) -> Result<()> {
+        let call = Call { form, ..Call::new(Kind::Allgather, DType::U64, own.len()) };
         self.0.run_into(call, Counts::Even(call.count), own, all.as_flattened_mut())?;
         let side = |rank: usize| (rank, Signature::from(all[rank][0]) | Signature::from(all[rank][1]) << 64);
         match all.iter().position(|other| other[..2] != all[0][..2]) {

@@ -4,14 +4,16 @@
 use std::cell::{OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
 
 use super::request::Outcome;
 use super::{Communicator, Request};
 use crate::engine::Engine;
 use crate::messages::Mailbox;
-use crate::sync::lock;
-use crate::{Element, Error, Op, Result};
+use crate::shm::NAP;
+use crate::sync::{lock, see_out};
+use crate::{Element, Error, Op, Result, interrupt};
 
 /// Runs the caller's closure, and returns the step that publishes its outcome.
 type Job = Box<dyn FnOnce(&Communicator) -> Box<dyn FnOnce()> + Send>;
@@ -29,6 +31,7 @@ pub(super) struct Queue {
     engine: Option<Box<Engine>>,
     running: bool,
     closed: bool,
+    worker: Option<JoinHandle<()>>,
 }
 
 /// # Non-blocking calls
@@ -82,6 +85,11 @@ impl Communicator {
         self.spawn(move |comm| comm.broadcast(data.as_mut(), root).map(|()| data))
     }
 
+    /// Returns when all non-blocking collectives so far are over. Their requests have the outcomes.
+    pub fn wait_for_background(&self) {
+        _ = self.with_engine(|_| Ok(()));
+    }
+
     /// Starts a [`barrier`](Self::barrier).
     pub fn ibarrier(&self) -> Request<()> {
         self.spawn(Self::barrier)
@@ -121,11 +129,13 @@ impl Background {
         mailbox.group.check_threads()?;
         let background = Arc::new(Self { mailbox, queue: Mutex::default(), changed: Condvar::new() });
         let worker = background.clone();
-        let serve = move || worker.work_until(|queue| (queue.closed && queue.jobs.is_empty()).then_some(()));
-        std::thread::Builder::new()
+        let serve =
+            move || _ = worker.work_until(|queue| (queue.closed && queue.jobs.is_empty()).then_some(()));
+        let thread = std::thread::Builder::new()
             .name("tutti-worker".into())
             .spawn(serve)
             .map_err(Error::system("start a thread"))?;
+        lock(&background.queue).worker = Some(thread);
         Ok(background)
     }
 
@@ -142,7 +152,7 @@ impl Background {
                 return Ok(result);
             }
             let Some(job) = (!queue.running).then(|| queue.jobs.pop_front()).flatten() else {
-                queue = self.changed.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                queue = self.rest(queue);
                 continue;
             };
             queue.running = true;
@@ -168,11 +178,28 @@ impl Background {
         }
     }
 
+    /// An interrupt fails the job that another thread is running, which then ends the wait.
+    fn rest<'a>(&'a self, queue: MutexGuard<'a, Queue>) -> MutexGuard<'a, Queue> {
+        if !queue.running {
+            return self.changed.wait(queue).unwrap_or_else(PoisonError::into_inner);
+        }
+        let (queue, nap) = self.changed.wait_timeout(queue, NAP).unwrap_or_else(PoisonError::into_inner);
+        if !nap.timed_out() {
+            return queue;
+        }
+        drop(queue);
+        _ = interrupt::check().map_err(|error| self.mailbox.group.fail(error));
+        lock(&self.queue)
+    }
+
     /// Ends the worker, and says whether jobs were still under way.
     pub fn close(&self) -> bool {
         let mut queue = lock(&self.queue);
         queue.closed = true;
         self.changed.notify_all();
-        queue.running || !queue.jobs.is_empty()
+        let (is_busy, worker) = (queue.running || !queue.jobs.is_empty(), queue.worker.take());
+        drop(queue);
+        see_out(worker.filter(|_| !is_busy));
+        is_busy
     }
 }
