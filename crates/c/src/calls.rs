@@ -140,7 +140,7 @@ impl Arguments {
             // Building an operation would take as long as a small call does.
             with(comm, |tuttiComm { endpoint, .. }| {
                 let (comm, (dtype, op, root)) =
-                    (endpoint.comm(), self.terms().map_err(|error| endpoint.fail(error))?);
+                    (endpoint.comm(), self.terms().map_err(|error| group::refuse(endpoint, error))?);
                 let lens = self.lens(count, count.saturating_mul(comm.size()));
                 let raw = |Region { address, len }| (address, len);
                 let buffers = [raw(region(self.buffers[0], lens[0])), raw(region(self.buffers[1], lens[1]))];
@@ -155,7 +155,8 @@ impl Arguments {
         // SAFETY: the caller's promise, which lasts until a group ends.
         unsafe {
             with(comm, |tuttiComm { endpoint, .. }| {
-                let operation = self.describe(endpoint, stream).map_err(|error| endpoint.fail(error))?;
+                let operation =
+                    self.describe(endpoint, stream).map_err(|error| group::refuse(endpoint, error))?;
                 if group::is_open() {
                     return endpoint.start(operation, Box::new(())).map(|pending| group::add(pending));
                 }
@@ -186,7 +187,7 @@ unsafe fn message(
     // SAFETY: the caller's promise, which lasts until a group ends.
     unsafe {
         with(comm, |tuttiComm { endpoint, .. }| {
-            let transfer = describe().map_err(|error| endpoint.fail(error))?;
+            let transfer = describe().map_err(|error| group::refuse(endpoint, error))?;
             if group::is_open() {
                 return endpoint.start_transfer(transfer, Box::new(())).map(|pending| group::add(pending));
             }

@@ -1,25 +1,40 @@
 //! Groups of calls, which all start before any is waited for.
 
 use std::cell::{Cell, RefCell};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 
 use tutti_ccl::Communicator;
-use tutti_dynamic::{Error, Pending, Result};
+use tutti_dynamic::{Endpoint, Error, Pending, Result};
 
 use crate::comm::{tuttiComm_t, wrap};
-use crate::result::{guard, tuttiResult_t};
+use crate::result::{guard, remember, tuttiResult_t};
 
 type Wait = Box<dyn FnOnce() -> Result<()>>;
 
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
-    /// The waits for this thread's calls.
-    static WAITS: RefCell<Vec<Wait>> = RefCell::default();
+    /// The waits for this thread's calls. They have no destructor, so that the caller's own can still use groups.
+    static WAITS: RefCell<ManuallyDrop<Vec<Wait>>> = RefCell::default();
+    /// The first call of the group that has been refused.
+    static REFUSED: Cell<ManuallyDrop<Option<(tuttiResult_t, String)>>> = Cell::default();
 }
 
 #[inline]
 pub(crate) fn is_open() -> bool {
     DEPTH.get() > 0
+}
+
+/// Keeps an error for the end of the group, if there is one.
+pub(crate) fn note(code: tuttiResult_t, message: &str) {
+    if is_open() {
+        let earlier = ManuallyDrop::into_inner(REFUSED.take());
+        REFUSED.set(ManuallyDrop::new(earlier.or_else(|| Some((code, message.into())))));
+    }
+}
+
+/// Fails a communicator over a wrong argument. A group's earlier calls may be waiting for its later ones, so it does not wait for those.
+pub(crate) fn refuse(endpoint: &Endpoint, error: Error) -> Error {
+    if is_open() { endpoint.fail_now(error) } else { endpoint.fail(error) }
 }
 
 /// # Safety
@@ -60,8 +75,10 @@ pub extern "C" fn tuttiGroupEnd() -> tuttiResult_t {
         DEPTH.set(
             DEPTH.get().checked_sub(1).ok_or_else(|| Error::invalid("no group has been started".into()))?,
         );
-        let waits = if is_open() { Vec::new() } else { WAITS.take() };
+        let waits = if is_open() { Vec::new() } else { ManuallyDrop::into_inner(WAITS.take()) };
         waits.into_iter().map(|wait| wait()).collect::<Vec<_>>().into_iter().collect()
     };
-    guard(body, || ())
+    let code = guard(body, || ());
+    let refused = if is_open() { None } else { ManuallyDrop::into_inner(REFUSED.take()) };
+    refused.map_or(code, |(code, message)| remember(code, &message))
 }

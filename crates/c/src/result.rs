@@ -40,7 +40,8 @@ thread_local! {
 }
 
 #[cold]
-fn remember(code: tuttiResult_t, message: &str) -> tuttiResult_t {
+pub(crate) fn remember(code: tuttiResult_t, message: &str) -> tuttiResult_t {
+    crate::group::note(code, message);
     // A destructor of the caller's may run after this thread's own.
     _ = LAST_ERROR
         .try_with(|last| last.replace(CString::new(message.replace('\0', " ")).unwrap_or_default()));

@@ -70,6 +70,13 @@ static void ranks_that_disagree(void) {
   EXPECT(!tuttiCommDestroy(comms[0]) && !tuttiCommAbort(comms[1]));
 
   OK(tuttiCommInitAll(comms, 2, NULL));
+  OK(tuttiGroupStart());
+  OK(sum(data, 1, comms[0]));
+  FAILS(tuttiAllReduce(data, data, 1, 99, tuttiSum, comms[0], TUTTI_HOST), tuttiInvalidArgument, "99");
+  FAILS(tuttiGroupEnd(), tuttiInvalidArgument, "99");
+  EXPECT(!tuttiCommDestroy(comms[0]) && !tuttiCommDestroy(comms[1]));
+
+  OK(tuttiCommInitAll(comms, 2, NULL));
   OK(tuttiSend(data, 1, tuttiInt32, 1, comms[0], TUTTI_HOST));
   FAILS(tuttiRecv(data, 2, tuttiInt32, 0, comms[1], TUTTI_HOST), tuttiInvalidArgument, "sent 1 x i32, but the receive expects 2");
   EXPECT(!tuttiCommDestroy(comms[0]) && !tuttiCommDestroy(comms[1]));

@@ -157,6 +157,11 @@ impl Endpoint {
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
         self.comm.wait_for_background();
+        self.fail_now(error)
+    }
+
+    /// The same, but the calls under way fail too.
+    pub fn fail_now(&self, error: Error) -> Error {
         fail(&self.comm, error)
     }
 

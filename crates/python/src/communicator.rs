@@ -96,8 +96,11 @@ impl Communicator {
     }
 
     /// Divides the ranks into groups, one for each color, ordered by key and then by rank.
-    #[pyo3(signature = (color, key = 0))]
-    fn split(&self, py: Python, color: usize, key: usize) -> PyResult<Py<Self>> {
+    #[pyo3(signature = (color, key = None), text_signature = "($self, color, key=0)")]
+    fn split(&self, py: Python, color: &Bound<PyAny>, key: Option<&Bound<PyAny>>) -> PyResult<Py<Self>> {
+        let number =
+            |given: &Bound<PyAny>| given.extract::<usize>().map_err(|problem| self.0.refuse(py, problem));
+        let (color, key) = (number(color)?, key.map_or(Ok(0), number)?);
         wrap(py, self.ask(py, |comm| comm.split(color, key))?)
     }
 

@@ -48,8 +48,21 @@ impl Rank {
             Err(TryLockError::WouldBlock) if signals::is_in_handler() => {
                 Err(invalid("a signal handler cannot use a communicator that is in a call; it can abort it"))
             }
-            Err(_) => Ok(self.endpoint.lock().unwrap_or_else(PoisonError::into_inner)),
+            Err(_) => self.wait_for_turn(),
         }
+    }
+
+    #[cold]
+    fn wait_for_turn(&self) -> PyResult<MutexGuard<'_, Option<Endpoint>>> {
+        while !signals::is_interrupted() {
+            match self.endpoint.try_lock() {
+                Ok(endpoint) => return Ok(endpoint),
+                Err(TryLockError::Poisoned(poisoned)) => return Ok(poisoned.into_inner()),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(std::time::Duration::from_micros(200)),
+            }
+        }
+        self.abort.abort("it was interrupted");
+        Err(invalid("the call was interrupted"))
     }
 
     /// Runs `work` without the GIL.

@@ -20,6 +20,7 @@ mod results;
 #[path = "../../../../tests/support/skip.rs"]
 mod skip;
 mod start;
+mod stress;
 mod transports;
 
 use std::time::Duration;

@@ -16,7 +16,7 @@ fn on_one_host_and_several(ranks: usize, rank: impl FnOnce(Communicator)) {
     Job::start(ranks, "", &[("TUTTI_TRANSPORT", "tcp")]).succeed();
 }
 
-fn kibibytes(field: &str) -> usize {
+pub fn kibibytes(field: &str) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     status
         .lines()

@@ -1,5 +1,7 @@
 //! One conformance suite, for every transport.
 
+use std::path::Path;
+
 use tutti_ccl::{Communicator, Settings, Survey};
 
 use crate::job::{Job, if_rank, own_rank, say};
@@ -90,17 +92,16 @@ fn by_hand(job: &mut Job, ranks: usize, variables: &[(&str, &str)]) {
     (0..ranks).for_each(|rank| job.add(rank, ranks, variables));
 }
 
+pub fn add_under_mpirun(job: &mut Job, prefix: &Path, ranks: usize, variables: &[(&str, &str)]) {
+    let mpi = mpi_environment(prefix);
+    let variables: Vec<_> =
+        mpi.iter().map(|(name, value)| (*name, value.as_str())).chain(variables.iter().copied()).collect();
+    job.add_under(&["mpirun", "-n", &ranks.to_string()], &variables);
+}
+
 fn under_mpirun(package: &str) {
     let Some(prefix) = installed("mpi", package) else { return };
-    conform("mpi", |job, ranks, variables| {
-        let mpi = mpi_environment(&prefix);
-        let variables: Vec<_> = mpi
-            .iter()
-            .map(|(name, value)| (*name, value.as_str()))
-            .chain(variables.iter().copied())
-            .collect();
-        job.add_under(&["mpirun", "-n", &ranks.to_string()], &variables);
-    });
+    conform("mpi", |job, ranks, variables| add_under_mpirun(job, &prefix, ranks, variables));
 }
 
 #[test]

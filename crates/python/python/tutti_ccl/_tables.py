@@ -5,14 +5,28 @@ argument's library. For any other it is a `tutti_ccl.Table`, which has `__arrow_
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from tutti_ccl import _native
-from tutti_ccl._errors import InvalidError
+from tutti_ccl._errors import Error, InvalidError
 from tutti_ccl._native import Communicator
 
 _LIBRARIES = ("pandas", "polars", "pyarrow")
+
+
+@contextmanager
+def _collective(comm: Communicator) -> Iterator[None]:
+    """A wrong argument fails the communicator, or the peers would pair their call with this rank's next one."""
+    try:
+        yield
+    except Error:
+        # The library has told them, or they all have the same.
+        raise
+    except BaseException as error:
+        comm.abort(repr(error))
+        raise
 
 
 def _library_of(table: object) -> str | None:
@@ -68,31 +82,36 @@ def join(
 
     `on` names the keys, or maps those on the left to those on the right. `memory_limit` is in bytes for this rank.
     """
-    pairs = on.items() if isinstance(on, Mapping) else [(key, key) for key in ([on] if isinstance(on, str) else on)]
-    terms = {
-        "on": list(pairs),
-        "how": how,
-        "device": device,
-        "nulls_equal": nulls_equal,
-        "memory_limit": memory_limit,
-        "spill_folder": spill_folder,
-    }
-    return _as(_library_of(left), _native.join(comm, _exportable(left), _exportable(right), terms))
+    with _collective(comm):
+        pairs = on.items() if isinstance(on, Mapping) else [(key, key) for key in ([on] if isinstance(on, str) else on)]
+        terms = {
+            "on": list(pairs),
+            "how": how,
+            "device": device,
+            "nulls_equal": nulls_equal,
+            "memory_limit": memory_limit,
+            "spill_folder": spill_folder,
+        }
+        return _as(_library_of(left), _native.join(comm, _exportable(left), _exportable(right), terms))
 
 
 def shuffle_on(comm: Communicator, table: Any, keys: str | Sequence[str]) -> Any:
     """Brings the rows with equal keys to one rank."""
-    names = [keys] if isinstance(keys, str) else list(keys)
-    return _as(_library_of(table), _native.shuffle_on(comm, _exportable(table), names))
+    with _collective(comm):
+        names = [keys] if isinstance(keys, str) else list(keys)
+        return _as(_library_of(table), _native.shuffle_on(comm, _exportable(table), names))
 
 
 def distribute(comm: Communicator, whole: Any, *, library: Literal["pandas", "polars", "pyarrow"] = "pyarrow") -> Any:
     """Spreads one rank's table evenly, as tables of `library`. The other ranks pass `None`."""
     if library not in _LIBRARIES:
-        raise InvalidError(f"unknown library {library!r}; choose from {', '.join(_LIBRARIES)}")
-    return _as(library, _native.distribute(comm, _exportable(whole)))
+        comm.abort(problem := f"unknown library {library!r}; choose from {', '.join(_LIBRARIES)}")
+        raise InvalidError(problem)
+    with _collective(comm):
+        return _as(library, _native.distribute(comm, _exportable(whole)))
 
 
 def collect(comm: Communicator, share: Any, root: int = 0) -> Any:
     """Brings all rows to the root. The other ranks get none."""
-    return _as(_library_of(share), _native.collect(comm, _exportable(share), root))
+    with _collective(comm):
+        return _as(_library_of(share), _native.collect(comm, _exportable(share), root))

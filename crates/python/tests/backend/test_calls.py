@@ -282,3 +282,40 @@ def test_streams_and_graphs(me, device):
     graph.replay(), graph.replay()
     assert (data == 18).all()
     dist.barrier()
+
+
+@ranks(2)
+def test_calls_keep_their_order_where_tensors_are_copied(me):
+    def late():
+        time.sleep(0.1 * me)
+
+    twice = torch.ones(2, 3).T
+    late()
+    works = [dist.all_reduce(twice, async_op=True) for _ in range(2)]
+    assert all(work.wait() for work in works)
+    same(twice, torch.full((3, 2), 4.0))
+
+    dist.all_reduce(twice, async_op=True)
+    dist.barrier()
+    same(twice, torch.full((3, 2), 8.0))
+
+    dense = torch.ones(2, 3)
+    late()
+    dist.all_reduce(dense, async_op=True)
+    dist.all_reduce(dense, dist._make_nccl_premul_sum(0.5))
+    late()
+    dist.all_reduce(dense, async_op=True)
+    dist.all_reduce(dense.T)
+    same(dense, torch.full((2, 3), 8.0))
+
+
+@ranks(2)
+def test_the_groups_own_overloads_work_and_leave_sources_alone(me):
+    group, expanded = dist.group.WORLD, torch.ones(1).expand(4)
+    tensor = expanded if me == 0 else torch.zeros(4)
+    group.broadcast(tensor, root=0).wait()
+    group.reduce(tensor, 1).wait()
+    blocks = [torch.zeros(4), torch.zeros(4)]
+    group.allgather(blocks, tensor).wait()
+    group.allreduce(blocks[me], op=ReduceOp.MAX).wait()
+    same(blocks[me], torch.full((4,), 2.0))

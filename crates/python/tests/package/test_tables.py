@@ -91,3 +91,13 @@ def test_streams_options_and_errors(comm):
     source = pa.RecordBatchReader.from_batches(left.schema, failing()) if comm.rank else own[0]
     with pytest.raises(tutti_ccl.Error, match="the disk is gone"):
         tutti_ccl.join(comm, source, own[1], "id")
+
+
+@ranks(2)
+def test_a_table_that_one_rank_cannot_convert_fails_all(comm):
+    import pandas as pd
+
+    with pytest.raises(Exception, match="Could not convert"):
+        tutti_ccl.collect(comm, pd.DataFrame({"a": [0, "a"] if comm.rank == 0 else [0, 1]}), 1)
+    with pytest.raises(tutti_ccl.Error):
+        comm.barrier()

@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 
 from tutti_ccl._native import Calls, Communicator, Request
+from tutti_ccl.torch._order import Unfinished
 
 
 class Call:
     """Tutti's calls are made within `with`, through `calls`, and their outcomes are added to `requests`."""
 
-    __slots__ = ("comm", "calls", "stream", "is_async", "requests", "outputs", "used", "detours")
+    __slots__ = ("comm", "calls", "stream", "is_async", "requests", "outputs", "used", "detours", "earlier")
 
-    def __init__(self, comm: Communicator, stream: torch.cuda.Stream | None, is_async: bool) -> None:
-        self.comm, self.stream, self.is_async = comm, stream, is_async
+    def __init__(
+        self, comm: Communicator, stream: torch.cuda.Stream | None, is_async: bool, earlier: Unfinished | None
+    ) -> None:
+        """`earlier` is None for a message, which keeps no order with collectives."""
+        self.comm, self.stream, self.is_async, self.earlier = comm, stream, is_async, earlier
         self.calls: Calls[Any, Any] = comm.nonblocking if is_async else comm
         if stream is not None:
             self.calls = self.calls.on_stream(stream.cuda_stream)
@@ -35,6 +39,8 @@ class Call:
 
     def read(self, tensors: Sequence[Tensor], is_output: bool = False) -> list[Tensor]:
         """The values of each tensor in dense memory, which is its own if it can be."""
+        if self.earlier:
+            self.earlier.wait_for_writers(tensors, only_copies=True)
         dense = [
             tensor
             if type(tensor) is Tensor
@@ -50,9 +56,16 @@ class Call:
         self.outputs += tensors
         return self.read(tensors, True)
 
+    def keep(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """For outputs that the call leaves as they are on this rank."""
+        self.outputs += tensors
+        return self.read(tensors)
+
     def _stand_in(self, tensor: Tensor, is_output: bool) -> Tensor:
         # The result of a functional collective has no memory of its own.
         tensor = (tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor).detach()
+        if self.earlier and (tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous()):
+            self.earlier.wait_for_writers([tensor], only_copies=False)
         dense = tensor.resolve_conj().resolve_neg().contiguous()
         if is_output and dense is not tensor:
             self.detours.append((tensor, dense))

@@ -5,6 +5,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -17,6 +18,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from tutti_ccl._errors import InvalidError
 from tutti_ccl._native import Communicator
 from tutti_ccl.torch._call import Call
+from tutti_ccl.torch._order import Unfinished
 from tutti_ccl.torch._work import Batch, Work
 
 NAME = "tutti"
@@ -39,11 +41,13 @@ def _reduction(opts: Any) -> tuple[Any, Tensor | float | None]:
     return _OPERATORS[key], op.__getstate__()[1] if key == _PREMUL_SUM else None
 
 
-def _scaled(tensors: Tensors, factor: Tensor | float | None) -> Tensors:
+def _scaled(call: Call, tensors: Tensors, factor: Tensor | float | None) -> Tensors:
     if factor is None:
         return tensors
     if not all(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
         raise InvalidError(f"PREMUL_SUM needs floats, not {tensors[0].dtype}")
+    if call.earlier:
+        call.earlier.wait_for_writers(tensors, only_copies=False)
     scalar = factor.reshape(()) if isinstance(factor, Tensor) else factor
     return [(tensor.detach() * scalar).to(tensor.dtype) for tensor in tensors]
 
@@ -78,15 +82,19 @@ class ProcessGroup(dist.ProcessGroup):
         self._batch: Batch | None = None
         self._gpu: torch.device | None = None
         self._rank, self._size = rank, size
+        self._unfinished = Unfinished()
         # For all blocking calls on the CPU, to which making one each would add a third.
-        self._over = Work(Call(self.comm, None, False))
+        self._over = Work(Call(self.comm, None, False, None))
 
-    def _call(self, opts: Any, tensors: Tensors) -> Call:
+    def _call(self, opts: Any, tensors: Tensors, is_message: bool = False) -> Call:
         stream = None
         if tensors and tensors[0].is_cuda:
             self._gpu = tensors[0].device
             stream = torch.cuda.current_stream(self._gpu)
-        return Call(self.comm, stream, getattr(opts, "asyncOp", True))
+        is_async = getattr(opts, "asyncOp", True)
+        if self._unfinished and not is_message:
+            self._unfinished.tidy(not is_async)
+        return Call(self.comm, stream, is_async, None if is_message else self._unfinished)
 
     def _work(self, call: Call) -> Work:
         if not call.is_async and call.stream is None and not call.detours:
@@ -96,16 +104,16 @@ class ProcessGroup(dist.ProcessGroup):
             self._batch.parts.append(work)
         return work
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        tensors, (op, factor) = _listed(tensors), _reduction(opts)
+    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
+        tensors, (op, factor) = _listed(tensors), _reduction(opts if op is None else op)
         with self._call(opts, tensors) as call:
             if tensors and tensors[0].is_sparse:
-                self._sum_sparse(call, _only(_scaled(tensors, factor)), tensors[0], op)
+                self._sum_sparse(call, _only(_scaled(call, tensors, factor)), tensors[0], op)
             elif factor is None:
                 for tensor in call.write(tensors):
                     call.requests.append(call.calls.allreduce(tensor, op))
             else:
-                for tensor, out in zip(call.read(_scaled(tensors, factor)), call.write(tensors), strict=True):
+                for tensor, out in zip(call.read(_scaled(call, tensors, factor)), call.write(tensors), strict=True):
                     call.requests.append(call.calls.allreduce(tensor, op, out=out))
         return self._work(call)
 
@@ -130,19 +138,25 @@ class ProcessGroup(dist.ProcessGroup):
             result.copy_(torch.sparse_coo_tensor(indices, values, addend.shape, check_invariants=True).coalesce())
         call.outputs.append(result)
 
-    def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        op, factor = _reduction(opts)
-        with self._call(opts, tensors) as call:
-            tensor, out = _only(call.read(_scaled(tensors, factor))), _only(call.write(tensors))
-            call.requests.append(call.calls.reduce(tensor, op, _root(opts), out=out))
-        return self._work(call)
-
-    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, root: int | None = None) -> Work:
+        root = _root(opts) if root is None else root
+        op, factor = _reduction(opts if hasattr(opts, "reduceOp") else op)
         with self._call(opts, tensors := _listed(tensors)) as call:
-            call.requests.append(call.calls.broadcast(_only(call.write(tensors)), _root(opts)))
+            tensor = _only(call.read(_scaled(call, tensors, factor)))
+            out = _only(call.write(tensors) if root == self._rank else call.keep(tensors))
+            call.requests.append(call.calls.reduce(tensor, op, root, out=out))
         return self._work(call)
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+    def broadcast(self, tensors: Any, opts: Any = None, root: int | None = None) -> Work:
+        root = _root(opts) if root is None else root
+        with self._call(opts, tensors := _listed(tensors)) as call:
+            tensor = _only(call.keep(tensors) if root == self._rank else call.write(tensors))
+            call.requests.append(call.calls.broadcast(tensor, root))
+        return self._work(call)
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        if isinstance(inputs, Tensor):
+            outputs, inputs = [outputs], [inputs]
         with self._call(opts, inputs) as call:
             call.requests.append(call.calls.allgather(_only(call.read(inputs)), out=call.write(_only(outputs))))
         return self._work(call)
@@ -166,14 +180,14 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         op, factor = _reduction(opts)
         with self._call(opts, outputs) as call:
-            blocks = call.read(_scaled(_only(inputs), factor))
+            blocks = call.read(_scaled(call, _only(inputs), factor))
             call.requests.append(call.calls.reduce_scatter(blocks, op, out=_only(call.write(outputs))))
         return self._work(call)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         op, factor = _reduction(opts)
         with self._call(opts, inputs) as call:
-            for tensor, out in zip(call.read(_scaled(inputs, factor)), call.write(outputs), strict=True):
+            for tensor, out in zip(call.read(_scaled(call, inputs, factor)), call.write(outputs), strict=True):
                 call.requests.append(call.calls.reduce_scatter(tensor, op, out=out))
         return self._work(call)
 
@@ -227,12 +241,12 @@ class ProcessGroup(dist.ProcessGroup):
         return self._work(call)
 
     def send(self, tensors: Tensors, to: int, tag: int = 0) -> Work:
-        with self._call(None, tensors) as call:
+        with self._call(None, tensors, is_message=True) as call:
             call.requests.append(call.calls.send(_only(call.read(tensors)), to, tag))
         return self._work(call)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int = 0) -> Work:
-        with self._call(None, tensors) as call:
+        with self._call(None, tensors, is_message=True) as call:
             call.requests.append(call.calls.recv(_only(call.write(tensors)), source, tag))
         return self._work(call)
 
@@ -262,6 +276,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         self.comm.close()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        warnings.warn("a group of Tutti keeps the timeout that it was made with", stacklevel=2)
 
     def abort(self) -> None:
         self.comm.abort("its process group was aborted")

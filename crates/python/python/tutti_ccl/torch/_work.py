@@ -27,6 +27,8 @@ class Work(dist.Work):
         self._requests = call.requests if call.is_async else []
         if call.detours and not call.is_async:
             self._copy_back(call.stream)
+        elif self._requests and call.earlier is not None:
+            call.earlier[self] = bool(call.detours)
 
     def _copy_back(self, stream: torch.cuda.Stream | None) -> None:
         with self._lock, torch.inference_mode():
@@ -54,6 +56,8 @@ class Work(dist.Work):
             self._copy_back(stream)
         if stream is not None and self._copied is not None:
             stream.wait_event(self._copied)
+        if self._call.earlier:
+            self._call.earlier.pop(self, None)
         return True
 
     def is_completed(self) -> bool:
