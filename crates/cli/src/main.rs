@@ -3,5 +3,5 @@
 use std::process::ExitCode;
 
 fn main() -> std::io::Result<ExitCode> {
-    Ok(tutti_cli::main(vec![std::env::current_exe()?.into()], std::env::args_os().collect()).into())
+    Ok(tutti_command::main(vec![std::env::current_exe()?.into()], std::env::args_os().collect()).into())
 }

@@ -18,7 +18,7 @@ use pyo3::prelude::*;
 /// Runs the `tutti` command.
 #[pyfunction]
 fn main(py: Python, program: Vec<OsString>, words: Vec<OsString>) -> u8 {
-    py.detach(|| tutti_cli::main(program, words))
+    py.detach(|| tutti_command::main(program, words))
 }
 
 #[pymodule]
