@@ -101,10 +101,11 @@ fn mpi_soaks() {
 /// Stops a random rank at a random moment. All others must name it, and exit.
 fn stop_at_random(signal: Signal, timeout: Duration) {
     if_rank(traffic);
-    let (mut rng, folder) = (Rng::with_seed(signal.as_raw() as u64), tempfile::tempdir().unwrap());
+    let folder = tempfile::tempdir().unwrap();
     let transports: Vec<_> =
         ["shm", "shm", "tcp", "ucx"].into_iter().filter(|name| is_installed(name)).collect();
-    for round in 0..5 * scale() {
+    let stop = |round: usize| {
+        let mut rng = Rng::with_seed(round as u64 * 100 + signal.as_raw() as u64);
         let (case, transport) = (rng.choice(TRAFFIC).unwrap(), *rng.choice(&transports).unwrap());
         let (ranks, seconds) = (rng.usize(2..=4), timeout.as_secs_f64().to_string());
         let variables = [
@@ -130,7 +131,15 @@ fn stop_at_random(signal: Signal, timeout: Duration) {
         }
         job.signal(victim, Signal::KILL);
         job.finish(false);
-    }
+    };
+    // Jobs find their test by the thread's name.
+    let (name, lanes) = (std::thread::current().name().unwrap().to_owned(), scale().min(5));
+    std::thread::scope(|scope| {
+        for lane in 0..lanes {
+            let rounds = move || (lane..5 * scale()).step_by(lanes).for_each(stop);
+            std::thread::Builder::new().name(name.clone()).spawn_scoped(scope, rounds).unwrap();
+        }
+    });
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
 
