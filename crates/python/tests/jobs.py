@@ -53,6 +53,8 @@ def world():
 
 def _rank(module, name, variables, arguments, report):
     os.environ.update(variables)
+    # A shell's background job inherits that it is ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         test = getattr(importlib.import_module(module), name)
         with test.joining() as first:
