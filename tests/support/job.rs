@@ -113,6 +113,15 @@ impl Job {
         self.finish(true);
     }
 
+    /// Gives the processes a while to end. Open MPI's launcher sometimes hangs after its ranks have failed.
+    pub fn abandon(mut self) {
+        let deadline = now() + Duration::from_secs(10);
+        while now() < deadline && self.ranks.iter_mut().any(|(child, _)| child.try_wait().unwrap().is_none())
+        {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+
     pub fn finish(mut self, must_succeed: bool) {
         for (index, (child, _)) in self.ranks.iter_mut().enumerate() {
             assert!(

@@ -83,7 +83,7 @@ fn conform(transport: &'static str, start: impl Fn(&mut Job, usize, &[(&str, &st
             );
             println!("{part} at {layout}");
             assert_eq!(job.hear(0), "passed");
-            job.finish(part != "mismatches" || transport != "mpi");
+            if part == "mismatches" && transport == "mpi" { job.abandon() } else { job.succeed() }
         }
     }
 }
