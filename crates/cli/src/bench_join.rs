@@ -6,24 +6,18 @@ use std::path::{Path, PathBuf};
 use arrow_ipc::writer::StreamWriter;
 use tutti_bench::join::{ColumnType, JoinRow, Workload};
 use tutti_ccl::Communicator;
-use tutti_join::{Batches, Device, How, Options, Tuning};
+use tutti_join::{Batches, How, Options, Tuning};
 
 use crate::failure::{Failure, NEGATIVE, Result};
-use crate::job::{Job, Transport};
+use crate::job::Transport;
+use crate::join::Placing;
 use crate::{Format, files, named, positive};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Start this many ranks here, instead of joining a launcher's job
-    #[arg(short = 'n', long, value_parser = crate::local_ranks())]
-    ranks: Option<usize>,
-    /// Make the ranks threads of one process
-    #[arg(long, requires = "ranks")]
-    threads: bool,
-    /// cpu, or cuda for tables and a result in the GPUs' memory
-    #[arg(long, default_value = "cpu", value_parser = named::<Device>("device"))]
-    device: Device,
-    /// With cuda, keep the tables and the result on the host, and time their copies too
+    #[command(flatten)]
+    placing: Placing,
+    /// With cuda, keep the tables and the result on the host rather than on the GPUs, and time their copies too
     #[arg(long)]
     from_host: bool,
     /// Build rows on each rank
@@ -90,13 +84,7 @@ fn save(path: &Path, table: &Batches) -> Result {
 
 impl Arguments {
     pub fn run(self) -> Result {
-        Job {
-            ranks: self.ranks,
-            threads: self.threads,
-            transports: self.communicator.clone(),
-            ..Job::default()
-        }
-        .run(self.device, |comm| self.be_rank(comm))
+        self.placing.run(&self.communicator, |comm| self.be_rank(comm))
     }
 
     fn be_rank(&self, comm: &Communicator) -> Result {
@@ -127,7 +115,7 @@ impl Arguments {
             ..Tuning::default()
         };
         let options = Options {
-            device: self.device,
+            device: self.placing.device,
             memory_limit: self.memory_limit,
             tuning,
             ..Options::on(["key"], How::Inner)
@@ -149,7 +137,7 @@ impl Arguments {
     ) -> std::io::Result<()> {
         let out = &mut stdout().lock();
         if self.format == Format::Json {
-            let environment = serde_json::json!({"tutti": env!("CARGO_PKG_VERSION"), "ranks": ranks, "threads": self.threads});
+            let environment = serde_json::json!({"tutti": env!("CARGO_PKG_VERSION"), "ranks": ranks, "threads": self.placing.threads});
             return writeln!(
                 out,
                 "{:#}",

@@ -16,6 +16,27 @@ use crate::failure::{Result, tell};
 use crate::job::{Job, Progress, Transport};
 use crate::{Format, named};
 
+// Where the ranks of a join run. A doc comment would become the commands' help.
+#[derive(clap::Args)]
+pub struct Placing {
+    /// Start this many ranks here, instead of joining a launcher's job
+    #[arg(short = 'n', long, value_parser = crate::local_ranks())]
+    ranks: Option<usize>,
+    /// Make the ranks threads of one process
+    #[arg(long, requires = "ranks")]
+    pub threads: bool,
+    /// cpu or cuda
+    #[arg(long, default_value = "cpu", value_parser = named::<Device>("device"))]
+    pub device: Device,
+}
+
+impl Placing {
+    pub fn run(&self, transports: &[Transport], rank: impl Fn(&Communicator) -> Result + Sync) -> Result {
+        Job { ranks: self.ranks, threads: self.threads, transports: transports.to_vec(), ..Job::default() }
+            .run(self.device, rank)
+    }
+}
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A Parquet, CSV or Arrow file, a folder of them, or a quoted glob
@@ -31,15 +52,8 @@ pub struct Arguments {
     /// NAME.csv or NAME.parquet, or FOLDER/ for a Parquet file from each rank
     #[arg(short, long)]
     output: PathBuf,
-    /// Start this many ranks here, instead of joining a launcher's job
-    #[arg(short = 'n', long, value_parser = crate::local_ranks())]
-    ranks: Option<usize>,
-    /// Make the ranks threads of one process
-    #[arg(long, requires = "ranks")]
-    threads: bool,
-    /// cpu or cuda
-    #[arg(long, default_value = "cpu", value_parser = named::<Device>("device"))]
-    device: Device,
+    #[command(flatten)]
+    placing: Placing,
     /// Read only these columns of the left table, besides its keys
     #[arg(long, value_delimiter = ',', value_name = "COLUMN")]
     left_columns: Option<Vec<String>>,
@@ -68,8 +82,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result {
-        Job { ranks: self.ranks, threads: self.threads, transports: self.transport.clone(), ..Job::default() }
-            .run(self.device, |comm| self.be_rank(comm))
+        self.placing.run(&self.transport, |comm| self.be_rank(comm))
     }
 
     fn be_rank(&self, comm: &Communicator) -> Result {
@@ -88,7 +101,7 @@ impl Arguments {
             how: self.how,
             nulls_equal: self.nulls_equal,
             text_keys: self.text_keys,
-            device: self.device,
+            device: self.placing.device,
             memory_limit: self.memory_limit,
             spill_folder: self.spill_to.clone(),
             tuning: Tuning::default(),

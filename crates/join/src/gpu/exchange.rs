@@ -82,9 +82,10 @@ impl Links<'_> {
         let incoming = |index: usize| {
             headers[index..].iter().step_by(sent.len() + 1).map(|&number| number as usize).collect_vec()
         };
+        let (len, incoming) =
+            (incoming(sent.len()).iter().sum(), (0..sent.len()).map(incoming).collect_vec());
 
-        let received: Vec<_> =
-            (0..sent.len()).map(|plane| card.alloc(incoming(plane).iter().sum())).try_collect()?;
+        let received: Vec<_> = incoming.iter().map(|runs| card.alloc(runs.iter().sum())).try_collect()?;
         let mut arrays = received.iter().cloned();
         let column = |(like, &has_nulls): (&Column, &u8)| {
             let values = arrays.next()?;
@@ -92,9 +93,7 @@ impl Links<'_> {
                 if like.offsets().is_some() { Shape::Variable(arrays.next()?) } else { like.shape.clone() };
             Some(Column { values, shape, valid: if has_nulls == 1 { arrays.next() } else { None } })
         };
-        let frame =
-            Frame { len: incoming(sent.len()).iter().sum(), columns: columns.filter_map(column).collect() };
-        let incoming = (0..sent.len()).map(incoming).collect_vec();
+        let frame = Frame { len, columns: columns.filter_map(column).collect() };
         let flight = Flight { stream: self.gpus.stream().clone(), frame, sent, sent_bytes };
         card.wait()?;
         for (Plane { memory, unit, runs }, to, incoming) in

@@ -80,9 +80,4 @@ impl<'a> Gpu<'a> {
         let (links, memory) = or_abort(comm, start().map_err(Error::from))?;
         Ok(Self { card, links, memory })
     }
-
-    /// How rows travel between the GPUs.
-    pub fn transport(&self) -> tutti_ccl::GpuTransport {
-        self.links.gpus.transport().0
-    }
 }
