@@ -1,7 +1,7 @@
 //! Moves a table's rows between ranks without joining them.
 
 use arrow_array::RecordBatch;
-use arrow_schema::SchemaRef;
+use arrow_schema::{Schema, SchemaRef};
 use tutti_ccl::Communicator;
 
 use crate::exchange::{Segment, Spares};
@@ -49,6 +49,15 @@ impl<Route: Fn(&Chunk, &mut [u32])> Receiver for Shuffle<'_, Route> {
     }
 }
 
+/// With each column's field, as that of a left side.
+pub(crate) fn layout_for(schema: &Schema, keys: &[usize]) -> Result<(Layout, Vec<[Option<usize>; 2]>)> {
+    let mut layout = LayoutBuilder::default();
+    keys.iter()
+        .try_for_each(|&key| layout.add_key(key, schema.field(key), schema.field(key).data_type(), false))?;
+    let sources = layout.add_all(schema);
+    Ok((layout.finish()?, sources))
+}
+
 /// The rows come in the order of their senders, and of each sender's table.
 fn shuffle(
     comm: &Communicator,
@@ -57,11 +66,8 @@ fn shuffle(
     keys: &[usize],
     route: impl Fn(&Chunk, &mut [u32]),
 ) -> Result<Batches> {
-    let mut layout = LayoutBuilder::default();
-    keys.iter()
-        .try_for_each(|&key| layout.add_key(key, schema.field(key), schema.field(key).data_type(), false))?;
-    let sources = layout.add_all(&schema);
-    let (layout, received, summary) = (&layout.finish()?, vec![Vec::new(); comm.size()], Summary::default());
+    let (layout, sources) = layout_for(&schema, keys)?;
+    let (layout, received, summary) = (&layout, vec![Vec::new(); comm.size()], Summary::default());
     let (mut source, mut shuffle) = (
         Source::new(table, layout, 0),
         Shuffle { layout, schema, sources, rank: comm.rank(), route, received, summary },
@@ -94,12 +100,17 @@ pub fn distribute(comm: &Communicator, whole: Option<Batches>) -> Result<Batches
 
 /// Gives `root` all rows, in the order of the ranks, and the others none. It is a collective call.
 pub fn collect(comm: &Communicator, share: Table, root: usize) -> Result<Batches> {
+    check_root(comm, root)?;
+    let schema = schemas::agree(comm, Some(&share.schema), "the table")?;
+    shuffle(comm, share, schema, &[], |_, list| list.fill(root as u32))
+}
+
+pub(crate) fn check_root(comm: &Communicator, root: usize) -> Result<()> {
     if root >= comm.size() {
         return or_abort(
             comm,
             Err(Error::Invalid(format!("root {root} is out of range: ranks are 0 to {}", comm.size() - 1))),
         );
     }
-    let schema = schemas::agree(comm, Some(&share.schema), "the table")?;
-    shuffle(comm, share, schema, &[], |_, list| list.fill(root as u32))
+    Ok(())
 }

@@ -7,6 +7,7 @@ mod kernels;
 mod keyed;
 mod matcher;
 mod partition;
+mod shuffle;
 mod streams;
 mod table;
 mod transfer;

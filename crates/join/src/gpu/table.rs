@@ -22,9 +22,9 @@ use crate::{Batches, Error, Options, Phase, Result, Summary, Table, widen};
 /// Rows in the memory of a [`Gpu`]. Its clones share them.
 #[derive(Clone)]
 pub struct GpuTable {
-    schema: SchemaRef,
-    frame: Frame,
-    workshop: Arc<Workshop>,
+    pub(super) schema: SchemaRef,
+    pub(super) frame: Frame,
+    pub(super) workshop: Arc<Workshop>,
 }
 
 struct Results<'a, Take> {
@@ -73,7 +73,7 @@ impl GpuTable {
     }
 
     /// Its columns as a layout wants them.
-    fn frame_for(&self, card: &Card, layout: &Layout) -> Result<Frame> {
+    pub(super) fn frame_for(&self, card: &Card, layout: &Layout) -> Result<Frame> {
         if !Arc::ptr_eq(&self.workshop, card) {
             return Err(Error::Invalid("a table belongs to another Gpu".into()));
         }

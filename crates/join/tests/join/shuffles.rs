@@ -3,13 +3,15 @@ use std::collections::HashMap;
 use fastrand::Rng;
 use tutti_ccl::Communicator;
 use tutti_join::arrow_schema::DataType;
+use tutti_join::gpu::Gpu;
 use tutti_join::{Batches, collect, distribute, shuffle_on};
 
+use crate::devices::on_gpu;
 use crate::reference::{rows_of, sorted};
 use crate::tables::{payload_types, random_table};
 
-#[test]
-fn a_table_is_distributed_shuffled_and_collected() {
+/// `moves` gives a rank's share, that shuffled, and that collected at rank 0.
+fn check(moves: impl Fn(&Communicator, Option<Batches>) -> [Batches; 3] + Sync) {
     for (ranks, rows) in [(1, 10), (2, 0), (3, 2), (5, 20_000)] {
         let table = random_table(
             &mut Rng::with_seed(rows as u64),
@@ -20,10 +22,9 @@ fn a_table_is_distributed_shuffled_and_collected() {
         );
         let whole = Batches { schema: table.schema(), batches: vec![table] };
         let outcomes = Communicator::run_threads(ranks, |comm| {
-            let share = distribute(comm, (comm.rank() == ranks - 1).then(|| whole.clone())).unwrap();
+            let [share, shuffled, collected] = moves(comm, (comm.rank() == ranks - 1).then(|| whole.clone()));
             assert!(share.rows().abs_diff(rows / ranks) <= 1 && share.schema == whole.schema);
-            let shuffled = shuffle_on(comm, share.clone().into(), &["k0", "k1"]).unwrap();
-            Ok([shuffled, collect(comm, share.into(), 0).unwrap()].map(|table| rows_of(&table)))
+            Ok([shuffled, collected].map(|table| rows_of(&table)))
         })
         .unwrap();
         assert!(
@@ -42,4 +43,27 @@ fn a_table_is_distributed_shuffled_and_collected() {
             );
         }
     }
+}
+
+#[test]
+fn a_table_is_distributed_shuffled_and_collected() {
+    check(|comm, whole| {
+        let share = distribute(comm, whole).unwrap();
+        let shuffled = shuffle_on(comm, share.clone().into(), &["k0", "k1"]).unwrap();
+        [share.clone(), shuffled, collect(comm, share.into(), 0).unwrap()]
+    });
+}
+
+#[test]
+fn the_same_is_done_between_gpus() {
+    on_gpu(|| {
+        check(|comm, whole| {
+            let mut gpu = Gpu::open(comm).unwrap();
+            let whole = whole.map(|whole| gpu.upload(whole.into()).unwrap());
+            let share = gpu.distribute(whole.as_ref()).unwrap();
+            let (shuffled, collected) =
+                (gpu.shuffle_on(&share, &["k0", "k1"]).unwrap(), gpu.collect(&share, 0).unwrap());
+            [share, shuffled, collected].map(|table| table.download().unwrap())
+        })
+    });
 }
